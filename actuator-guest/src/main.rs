@@ -1,0 +1,3 @@
+//! Cordons, drains and uncordons guest nodes at the decider's command.
+
+fn main() {}

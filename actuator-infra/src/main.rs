@@ -1,0 +1,3 @@
+//! Migrates and restarts KubeVirt VMs at the decider's command.
+
+fn main() {}

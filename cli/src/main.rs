@@ -1,0 +1,3 @@
+//! Decant's command line.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! Keeps the deadlines of evacuations and commands the actuators.
+
+fn main() {}

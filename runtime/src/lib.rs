@@ -1,0 +1,1 @@
+//! What Decant's programs share.

@@ -1,0 +1,1 @@
+//! Decant's sandbox, end-to-end scenarios, demo and benchmarks.
