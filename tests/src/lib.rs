@@ -1,1 +1,16 @@
-//! Decant's sandbox, end-to-end scenarios, demo and benchmarks.
+//! Decant's sandbox: real Kubernetes control planes on loopback, stand-ins for the kubelet and for
+//! KubeVirt, and a harness that runs Decant's own programs against them.
+//!
+//! Wrap each test in [`run`]. Objects are plain JSON, so that the stand-ins share no type, and no
+//! mistake, with the product.
+
+pub mod cluster;
+pub mod guest;
+pub mod kubevirt;
+pub mod process;
+mod runner;
+pub mod tools;
+
+pub use cluster::{Cluster, Object, kind};
+pub use guest::Guest;
+pub use runner::{eventually, log_dir, patience, repository, run, secs, stays};

@@ -1,0 +1,3 @@
+//! Every test that needs an API server. They are one binary so that they can share clusters.
+
+mod sandbox;

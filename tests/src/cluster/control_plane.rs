@@ -1,0 +1,188 @@
+//! The processes of a cluster. All clusters share one etcd and one serving certificate.
+
+use std::{fs, path::PathBuf, sync::LazyLock};
+
+use anyhow::Result;
+use k8s_openapi::ByteString;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::{net::TcpStream, sync::OnceCell};
+
+use crate::{
+    process::{Port, Process, scratch},
+    runner::logs,
+    tools::Tool,
+};
+
+/// The user that tests, stand-ins and Kubernetes' own controllers act as.
+pub const ADMIN: &str = "sandbox-admin";
+
+/// The node controller is left out: it would need a heartbeat from every Node.
+const CONTROLLERS: &str = "clusterrole-aggregation-controller,daemonset-controller,\
+    deployment-controller,disruption-controller,garbage-collector-controller,job-controller,\
+    namespace-controller,replicaset-controller,statefulset-controller";
+
+/// Each of these waits for a controller that does not run.
+const UNUSED_ADMISSION: &str = "ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection";
+
+/// Self-signed, for loopback.
+pub(crate) static CERTIFICATE: LazyLock<rcgen::CertifiedKey<rcgen::KeyPair>> =
+    LazyLock::new(|| {
+        rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])
+            .expect("a certificate")
+    });
+
+/// The certificate in base64, as kubeconfigs and webhook configurations hold it.
+pub fn ca_bundle() -> Value {
+    json!(ByteString(CERTIFICATE.cert.pem().into_bytes()))
+}
+
+struct Etcd {
+    port: Port,
+    _held: (Process, Port, TempDir),
+}
+
+async fn etcd() -> Result<&'static Etcd> {
+    static ETCD: OnceCell<Etcd> = OnceCell::const_new();
+    ETCD.get_or_try_init(async || {
+        let _ = fs::remove_dir_all(logs("clusters"));
+        let (port, peer, data) = (Port::reserve()?, Port::reserve()?, scratch()?);
+        let mut command = Tool::Etcd.command()?;
+        command
+            .arg("--data-dir")
+            .arg(data.path().join("etcd"))
+            .args([
+                format!("--listen-client-urls=http://{port}"),
+                format!("--advertise-client-urls=http://{port}"),
+                format!("--listen-peer-urls=http://{peer}"),
+                format!("--initial-advertise-peer-urls=http://{peer}"),
+                format!("--initial-cluster=default=http://{peer}"),
+            ]);
+        let mut process = Process::start(command, logs("clusters").join("etcd.log"))?;
+        process
+            .until(async || Ok(TcpStream::connect(port.addr).await.map(drop)?))
+            .await?;
+        Ok(Etcd {
+            port,
+            _held: (process, peer, data),
+        })
+    })
+    .await
+}
+
+/// Where a cluster is and who may enter.
+pub(super) struct Site {
+    pub name: String,
+    pub port: Port,
+    pub token: String,
+    pub folder: TempDir,
+}
+
+impl Site {
+    pub fn new(name: String) -> Result<Self> {
+        let site = Self {
+            name,
+            port: Port::reserve()?,
+            token: rcgen::KeyPair::generate()?.public_key_raw()[1..17]
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect(),
+            folder: scratch()?,
+        };
+        let audit = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
+            "rules": [
+                {"level": "None", "userGroups": ["system:masters"]},
+                {"level": "Metadata"},
+            ],
+        });
+        for (file, content) in [
+            ("tls.crt", CERTIFICATE.cert.pem()),
+            ("tls.key", CERTIFICATE.signing_key.serialize_pem()),
+            (
+                "tokens.csv",
+                format!("{},{ADMIN},1,system:masters\n", site.token),
+            ),
+            ("audit.json", audit.to_string()),
+            ("kubeconfig", site.kubeconfig(&site.token)),
+        ] {
+            fs::write(site.file(file), content)?;
+        }
+        Ok(site)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn log(&self, program: &str) -> PathBuf {
+        logs("clusters").join(format!("{}.{program}.log", self.name))
+    }
+
+    pub fn kubeconfig(&self, token: &str) -> String {
+        let (name, server) = (&self.name, format!("https://{}", self.port));
+        let cluster = json!({"server": server, "certificate-authority-data": ca_bundle()});
+        json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": name,
+            "clusters": [{"name": name, "cluster": cluster}],
+            "users": [{"name": name, "user": {"token": token}}],
+            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        })
+        .to_string()
+    }
+
+    pub async fn start_api_server(&self, extra: &[&str]) -> Result<Process> {
+        let mut command = Tool::KubeApiserver.command()?;
+        command.current_dir(&self.folder).args([
+            &format!("--etcd-servers=http://{}", etcd().await?.port),
+            &format!("--etcd-prefix=/{}", self.name),
+            &format!("--secure-port={}", self.port.addr.port()),
+            &format!("--disable-admission-plugins={UNUSED_ADMISSION}"),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            "--tls-cert-file=tls.crt",
+            "--tls-private-key-file=tls.key",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://localhost",
+            "--service-account-key-file=tls.crt",
+            "--service-account-signing-key-file=tls.key",
+            "--audit-policy-file=audit.json",
+            "--audit-log-path=audit.log",
+            "--enable-priority-and-fairness=false",
+            "--profiling=false",
+        ]);
+        command.args(extra);
+        self.start(command, "apiserver")
+    }
+
+    pub fn start_controllers(&self) -> Result<[Process; 2]> {
+        let command = |tool: Tool| {
+            let mut command = tool.command()?;
+            command
+                .arg("--kubeconfig")
+                .arg(self.file("kubeconfig"))
+                .args([
+                    "--secure-port=0",
+                    "--leader-elect=false",
+                    "--kube-api-qps=500",
+                    "--kube-api-burst=1000",
+                ]);
+            anyhow::Ok(command)
+        };
+        let mut manager = command(Tool::KubeControllerManager)?;
+        manager.arg(format!("--controllers={CONTROLLERS}"));
+        Ok([
+            self.start(manager, "controller-manager")?,
+            self.start(command(Tool::KubeScheduler)?, "scheduler")?,
+        ])
+    }
+
+    fn start(&self, mut command: tokio::process::Command, program: &str) -> Result<Process> {
+        // Memory is cheaper than the garbage collector's share of two cores.
+        command.env("GOGC", "300");
+        Process::start(command, self.log(program))
+    }
+}

@@ -1,0 +1,319 @@
+//! The life of one VMIM, write by write in the order that KubeVirt makes them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    Migration, Submission,
+    state::{Space, State, set_phase},
+    vmi,
+};
+use crate::{
+    Object,
+    cluster::object::{merge, now, set_condition},
+    kind,
+};
+
+pub(super) const FINALIZER: &str = "kubevirt.io/migrationJobFinalize";
+pub(super) const VMI_NAME: &str = "kubevirt.io/vmi-name";
+
+pub(super) async fn run(space: Arc<Space>, vmim: Arc<Value>) -> Result<()> {
+    let pool = &space.pool;
+    let vm = vmim.text("/spec/vmiName");
+    let (by, at) = pool.caller(&vmim);
+    pool.note(&vmim, format!("created by {by}"));
+    let entry = {
+        let memory = &mut *pool.memory();
+        memory.in_flight += 1;
+        let journal = &mut memory.journal;
+        journal.most_in_flight = journal.most_in_flight.max(memory.in_flight);
+        let (vm, name) = (vm.into(), vmim.name().into());
+        journal.migrations.push(Submission {
+            vm,
+            name,
+            by,
+            at,
+            started: None,
+        });
+        journal.migrations.len() - 1
+    };
+    let vmi = pool
+        .cluster
+        .find(kind::VMI, &space.namespace, vm)
+        .await?
+        .unwrap_or_default();
+    let mut job = Job {
+        space: &space,
+        vmim: &vmim,
+        vmi,
+        entry,
+        target: None,
+        slot: None,
+    };
+    let succeeded = job.migrate().await?;
+    job.finish(succeeded).await
+}
+
+struct Job<'a> {
+    space: &'a Space,
+    vmim: &'a Value,
+    vmi: Value,
+    entry: usize,
+    target: Option<Value>,
+    slot: Option<Slot<'a>>,
+}
+
+/// Those who wait race for a freed slot, so as in KubeVirt they are not served in order.
+struct Slot<'a> {
+    pool: &'a State,
+    host: String,
+}
+
+impl<'a> Slot<'a> {
+    fn take(pool: &'a State, host: &str) -> Option<Self> {
+        let mut memory = pool.memory();
+        let from_host = memory.slots.iter().filter(|source| *source == host).count();
+        let free = memory.slots.len() < memory.settings.migrations_per_cluster
+            && from_host < memory.settings.migrations_per_host;
+        free.then(|| {
+            memory.slots.push(host.into());
+            Self {
+                pool,
+                host: host.into(),
+            }
+        })
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        let mut memory = self.pool.memory();
+        if let Some(index) = memory.slots.iter().position(|source| *source == self.host) {
+            memory.slots.swap_remove(index);
+        }
+        self.pool.wake();
+    }
+}
+
+impl<'a> Job<'a> {
+    fn pool(&self) -> &'a State {
+        &self.space.pool
+    }
+
+    fn knobs(&self) -> Migration {
+        self.pool()
+            .knobs(self.vmim.text("/spec/vmiName"), |vm| vm.migration)
+    }
+
+    fn withdrawn(&self) -> bool {
+        self.space
+            .vmims
+            .latest(self.vmim)
+            .is_none_or(|vmim| vmim.terminating())
+    }
+
+    fn vmi_ended(&self) -> bool {
+        self.space
+            .vmis
+            .latest(&self.vmi)
+            .is_none_or(|vmi| vmi.finished())
+    }
+
+    /// Gives up on `wait` if the VMI ends, or if `abortable` and the VMIM is deleted.
+    async fn unless_stopped<T>(&self, abortable: bool, wait: impl Future<Output = T>) -> Option<T> {
+        let stopped = || (self.vmi_ended() || (abortable && self.withdrawn())).then_some(());
+        tokio::select! {
+            biased;
+            () = self.pool().until(stopped) => None,
+            value = wait => Some(value),
+        }
+    }
+
+    async fn status(&self, change: impl Fn(&mut Value)) -> Result<()> {
+        self.space
+            .edit_part(kind::VMIM, self.vmim, "/status", change)
+            .await
+    }
+
+    async fn enter(&self, phase: &str) -> Result<()> {
+        self.pool().note(self.vmim, phase);
+        self.status(|vmim| set_phase(vmim, phase)).await
+    }
+
+    /// Merges into the VMI's `migrationState`.
+    async fn report(&self, state: Value) -> Result<()> {
+        let report = |vmi: &mut Value| merge(&mut vmi["status"]["migrationState"], &state);
+        self.space.edit(kind::VMI, &self.vmi, report).await
+    }
+
+    async fn note_abort(&self) -> Result<()> {
+        let condition = json!({"status": "True", "lastProbeTime": now()});
+        self.status(|vmim| set_condition(vmim, "migrationAbortRequested", Some(condition.clone())))
+            .await
+    }
+
+    async fn migrate(&mut self) -> Result<bool> {
+        let (space, pool) = (self.space, self.pool());
+        self.enter("Pending").await?;
+        let turn = async {
+            pool.delay(|| self.knobs().starts_after).await;
+            pool.until(|| {
+                let vmi = space.vmis.latest(&self.vmi)?;
+                let host = vmi.text("/status/nodeName");
+                let active: Vec<_> = vmi::pods(space, &vmi)
+                    .into_iter()
+                    .filter(|p| !p.finished())
+                    .collect();
+                let [source] = &active[..] else { return None };
+                let ready = vmi.phase() == "Running"
+                    && !vmi.terminating()
+                    && source.text("/spec/nodeName") == host;
+                Some((ready.then(|| Slot::take(pool, host))??, source.clone()))
+            })
+            .await
+        };
+        let Some((slot, source)) = self.unless_stopped(true, turn).await else {
+            return Ok(false);
+        };
+        self.slot = Some(slot);
+
+        let target = pool
+            .cluster
+            .create(kind::POD, &space.namespace, self.target_pod())
+            .await?;
+        self.target = Some(target.clone());
+        self.enter("Scheduling").await?;
+        let placed = pool.until(|| {
+            space
+                .pods
+                .latest(&target)
+                .filter(|pod| pod.phase() == "Running")
+        });
+        let Some(target) = self.unless_stopped(true, placed).await else {
+            return Ok(false);
+        };
+        self.enter("Scheduled").await?;
+
+        let state = json!({
+            "migrationUid": self.vmim.uid(),
+            "sourceNode": source["spec"]["nodeName"], "sourcePod": source.name(),
+            "targetNode": target["spec"]["nodeName"], "targetPod": target.name(),
+        });
+        let hand_off = |vmi: &mut Value| vmi["status"]["migrationState"] = state.clone();
+        space.edit(kind::VMI, &self.vmi, hand_off).await?;
+        self.enter("PreparingTarget").await?;
+        let prepared = pool.until(|| (!self.knobs().stuck_preparing).then_some(()));
+        if self.unless_stopped(false, prepared).await.is_none() {
+            return Ok(false);
+        }
+        self.enter("TargetReady").await?;
+        self.transfer(&source, &target).await
+    }
+
+    fn target_pod(&self) -> Value {
+        let mut pod = vmi::launcher(&self.vmi);
+        let apart = json!({
+            "topologyKey": "kubernetes.io/hostname",
+            "labelSelector": {"matchLabels": pod["metadata"]["labels"]},
+        });
+        pod["spec"]["affinity"]["podAntiAffinity"] =
+            json!({"requiredDuringSchedulingIgnoredDuringExecution": [apart]});
+        pod["metadata"]["labels"]["kubevirt.io/migrationJobUID"] = self.vmim.uid().into();
+        pod
+    }
+
+    async fn transfer(&self, source: &Value, target: &Value) -> Result<bool> {
+        let pool = self.pool();
+        let mode = if self.knobs().post_copy {
+            "PostCopy"
+        } else {
+            "PreCopy"
+        };
+        self.report(
+            json!({"targetNodeAddress": "127.0.0.1", "startTimestamp": now(), "mode": mode}),
+        )
+        .await?;
+        pool.memory().journal.migrations[self.entry].started = Some(Timestamp::now());
+        self.enter("Running").await?;
+
+        let mut copy = std::pin::pin!(pool.delay(|| self.knobs().takes));
+        let mut copied = self.unless_stopped(true, &mut copy).await;
+        let aborting = copied.is_none() && self.withdrawn();
+        if aborting {
+            self.note_abort().await?;
+            self.report(json!({"abortRequested": true})).await?;
+            if self.knobs().ignores_abort || self.knobs().post_copy {
+                copied = self.unless_stopped(false, &mut copy).await;
+            }
+        }
+        if self.vmi_ended() {
+            return Ok(false);
+        }
+        if copied.is_none() || self.knobs().fails {
+            let reason = if copied.is_none() {
+                "Live migration aborted"
+            } else {
+                "Live migration failed"
+            };
+            self.report(json!({
+                "failed": true, "completed": true, "endTimestamp": now(), "failureReason": reason,
+                "abortStatus": copied.is_none().then_some("Succeeded"),
+            }))
+            .await?;
+            if self.knobs().post_copy {
+                self.space
+                    .edit(kind::VMI, &self.vmi, |vmi| set_phase(vmi, "Failed"))
+                    .await?;
+            }
+            return Ok(false);
+        }
+
+        let host = &target["spec"]["nodeName"];
+        let arrived = json!({
+            "metadata": {
+                "labels": {"kubevirt.io/nodeName": host},
+                "annotations": {super::admission::EVICTION_SOURCE: null},
+            },
+            "status": {"nodeName": host, "evacuationNodeName": null, "migrationState": {"endTimestamp": now()}},
+        });
+        self.space
+            .edit(kind::VMI, &self.vmi, |vmi| merge(vmi, &arrived))
+            .await?;
+        self.report(json!({"completed": true})).await?;
+        let complete = |pod: &mut Value| pod["status"] = json!({"phase": "Succeeded"});
+        self.space
+            .edit_part(kind::POD, source, "/status", complete)
+            .await?;
+        Ok(true)
+    }
+
+    async fn finish(mut self, succeeded: bool) -> Result<()> {
+        let cluster = &self.pool().cluster;
+        if let Some(target) = self.target.as_ref().filter(|_| !succeeded) {
+            cluster.remove(kind::POD, target).await?;
+        }
+        if self.withdrawn() {
+            self.note_abort().await?;
+        }
+        self.pool().memory().in_flight -= 1;
+        self.enter(if succeeded { "Succeeded" } else { "Failed" })
+            .await?;
+        self.slot = None;
+        let vmi = cluster
+            .find(
+                kind::VMI,
+                &self.space.namespace,
+                self.vmim.text("/spec/vmiName"),
+            )
+            .await?;
+        let state = &vmi.unwrap_or_default()["status"]["migrationState"];
+        if state["migrationUid"] == self.vmim.uid() {
+            self.status(|vmim| vmim["status"]["migrationState"] = state.clone())
+                .await?;
+        }
+        self.space.release(kind::VMIM, self.vmim).await
+    }
+}

@@ -1,0 +1,81 @@
+//! The stand-in for KubeVirt: its webhooks, subresources and controllers, with no hypervisor.
+//!
+//! It acts only in the namespaces of a [`Pool`]. Elsewhere its CRDs are bare, and a test may write
+//! what it likes. Launcher pods are real pods, placed by the real scheduler.
+
+mod admission;
+mod migration;
+mod pool;
+mod server;
+mod spec;
+mod state;
+mod subresources;
+mod vm;
+mod vmi;
+
+use std::{
+    collections::HashMap,
+    ops::Deref,
+    path::PathBuf,
+    sync::{Arc, Mutex, Weak},
+};
+
+use anyhow::Result;
+pub use pool::Pool;
+pub use spec::{Boot, Migration, Vm, WhileDown};
+pub use state::{Deletion, Journal, Settings, Submission};
+use tokio::sync::OnceCell;
+
+use crate::{Cluster, repository};
+
+/// The label of a pool's hosts and namespaces.
+pub const POOL: &str = "sandbox.decant.dev/pool";
+
+/// A cluster with the KubeVirt stand-in and the CRDs of KubeVirt, CDI, Cluster API and CAPK. It
+/// derefs to [`Cluster`].
+#[derive(Clone)]
+pub struct Infra {
+    cluster: Cluster,
+    namespaces: Namespaces,
+}
+
+/// The pool's state in each namespace that has one.
+#[derive(Clone, Default)]
+struct Namespaces(Arc<Mutex<HashMap<String, Weak<state::Space>>>>);
+
+impl Namespaces {
+    fn get(&self, namespace: &str) -> Option<Arc<state::Space>> {
+        self.0.lock().unwrap().get(namespace)?.upgrade()
+    }
+}
+
+impl Infra {
+    /// The one that the tests of this process share. Change nothing cluster-wide in it.
+    pub async fn shared() -> Result<Self> {
+        static SHARED: OnceCell<Infra> = OnceCell::const_new();
+        SHARED.get_or_try_init(Self::start).await.cloned()
+    }
+
+    /// One of the test's own.
+    pub async fn start() -> Result<Self> {
+        let cluster = Cluster::start("infra").await?;
+        let upstream = std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from);
+        let minimal = repository().join("tests/crds");
+        let folders: Vec<_> = upstream.iter().chain([&minimal]).map(|p| &**p).collect();
+        cluster.install_crds(&folders).await?;
+        let namespaces = Namespaces::default();
+        server::start(&cluster, &namespaces).await?;
+        Ok(Self {
+            cluster,
+            namespaces,
+        })
+    }
+}
+
+impl Deref for Infra {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}

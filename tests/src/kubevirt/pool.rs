@@ -1,0 +1,289 @@
+//! One test's share of an infra cluster.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+
+use super::{
+    Infra, Journal, POOL, Settings, Vm,
+    state::{Space, State},
+    subresources::GROUP,
+    vm, vmi,
+};
+use crate::{
+    Object,
+    cluster::{refusal, unique},
+    eventually, kind, log_dir,
+    process::Process,
+    tools::Tool,
+};
+
+/// Hosts, namespaces and migration slots that no other test uses. Its VMs run on its hosts alone,
+/// and are known by their names, which must differ even across its namespaces.
+pub struct Pool {
+    pub infra: Infra,
+    /// Where its VMs are by default.
+    pub namespace: String,
+    pub hosts: Vec<String>,
+    state: Arc<State>,
+    spaces: Mutex<Vec<Arc<Space>>>,
+}
+
+impl Pool {
+    /// A pool with a namespace `tN` and the hosts `tN-host-0` and so on.
+    pub async fn new(infra: &Infra, hosts: usize) -> Result<Self> {
+        let name = unique("t");
+        let hosts = (0..hosts).map(|host| format!("{name}-host-{host}"));
+        Self::named(infra, &name, hosts.collect()).await
+    }
+
+    pub async fn named(infra: &Infra, namespace: &str, hosts: Vec<String>) -> Result<Self> {
+        for host in &hosts {
+            let node = json!({"metadata": {"name": host, "labels": {POOL: namespace, "kubevirt.io/schedulable": "true"}}});
+            infra.boot_node(node, "192.0.2.1").await?;
+        }
+        let state = Arc::new(State {
+            cluster: infra.weak(),
+            hosts: hosts.clone(),
+            log: log_dir().join("kubevirt.log"),
+            memory: <_>::default(),
+            changed: <_>::default(),
+            stopped: <_>::default(),
+        });
+        let pool = Self {
+            infra: infra.clone(),
+            namespace: namespace.into(),
+            hosts,
+            state,
+            spaces: <_>::default(),
+        };
+        pool.add_namespace(namespace).await?;
+        Ok(pool)
+    }
+
+    /// Gives the pool one more namespace. On a shared cluster, start its name with the pool's own.
+    pub async fn add_namespace(&self, name: &str) -> Result<()> {
+        let namespace = json!({"metadata": {"name": name, "labels": {POOL: self.namespace}}});
+        self.infra.create(kind::NAMESPACE, "", namespace).await?;
+        let space = Space::start(self.state.clone(), name);
+        self.infra
+            .namespaces
+            .0
+            .lock()
+            .unwrap()
+            .insert(name.into(), Arc::downgrade(&space));
+        self.spaces.lock().unwrap().push(space);
+        Ok(())
+    }
+
+    pub fn namespaces(&self) -> Vec<String> {
+        self.spaces
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|space| space.namespace.clone())
+            .collect()
+    }
+
+    pub fn configure(&self, settings: Settings) {
+        self.state.memory().settings = settings;
+        self.state.wake();
+    }
+
+    /// Writes the pool's migration limits into a KubeVirt CR. That is cluster-wide, so the infra
+    /// cluster must be the test's own.
+    pub async fn publish_limits(&self) -> Result<()> {
+        let settings = self.state.memory().settings;
+        let migrations = json!({
+            "parallelMigrationsPerCluster": settings.migrations_per_cluster,
+            "parallelOutboundMigrationsPerNode": settings.migrations_per_host,
+        });
+        let cr = json!({"metadata": {"name": "kubevirt"}, "spec": {"configuration": {"migrations": migrations}}});
+        self.infra
+            .create(kind::KUBEVIRT, "kubevirt", cr)
+            .await
+            .map(drop)
+    }
+
+    /// Creates a VM, and waits until it runs and its node, if any, is Ready. Returns the VMI.
+    pub async fn add_vm(&self, vm: Vm) -> Result<Value> {
+        let vm = vm.in_pool(&self.namespace);
+        let name = &vm.name;
+        let known = self.state.memory().vms.insert(name.clone(), vm.clone());
+        ensure!(known.is_none(), "the pool already has a VM named {name}");
+        let namespace = &self.namespace_of(name);
+        if vm.standalone {
+            self.infra
+                .create(kind::VMI, namespace, vm::instance(&vm.definition))
+                .await?;
+        } else {
+            let mut definition = vm.definition.clone();
+            definition["metadata"]["finalizers"] = json!([vm::FINALIZER]);
+            self.infra.create(kind::VM, namespace, definition).await?;
+            if vm::strategy(&vm.definition) == "Manual" {
+                self.subresource(kind::VM, name, "start", json!({})).await?;
+            }
+        }
+        let vmi = self.wait_vmi(name, |vmi| vmi.phase() == "Running").await?;
+        if let Some(guest) = &vm.guest {
+            guest
+                .wait(kind::NODE, "", vm.node.name(), |node| node.is("Ready"))
+                .await?;
+        }
+        Ok(vmi)
+    }
+
+    pub async fn add_vms(&self, vms: impl IntoIterator<Item = Vm>) -> Result<Vec<Value>> {
+        stream::iter(vms)
+            .map(|vm| self.add_vm(vm))
+            .buffered(8)
+            .try_collect()
+            .await
+    }
+
+    /// Changes how a VM migrates, boots or shuts down, from now on.
+    pub fn change(&self, name: &str, change: impl FnOnce(&mut Vm)) {
+        change(
+            self.state
+                .memory()
+                .vms
+                .get_mut(name)
+                .expect("a VM of this pool"),
+        );
+        self.state.wake();
+    }
+
+    pub fn journal(&self) -> Journal {
+        self.state.memory().journal.clone()
+    }
+
+    pub fn namespace_of(&self, vm: &str) -> String {
+        let named = self
+            .state
+            .memory()
+            .vms
+            .get(vm)
+            .and_then(|vm| vm.namespace.clone());
+        named.unwrap_or_else(|| self.namespace.clone())
+    }
+
+    pub async fn vmi(&self, name: &str) -> Result<Value> {
+        self.infra
+            .get(kind::VMI, &self.namespace_of(name), name)
+            .await
+    }
+
+    pub async fn wait_vmi(&self, name: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
+        self.infra
+            .wait(kind::VMI, &self.namespace_of(name), name, check)
+            .await
+    }
+
+    /// Calls `start`, `restart` or `evacuate/cancel` through the API server.
+    pub async fn subresource(
+        &self,
+        kind: kind::Kind,
+        name: &str,
+        action: &str,
+        body: Value,
+    ) -> Result<()> {
+        let path = format!(
+            "/apis/{GROUP}/v1/namespaces/{}/{}/{name}/{action}",
+            self.namespace_of(name),
+            kind.plural
+        );
+        self.infra.call("PUT", &path, &body).await.map(drop)
+    }
+
+    /// Starts a migration as somebody else would, and returns the VMIM.
+    pub async fn migrate(&self, name: &str) -> Result<Value> {
+        let vmim = json!({"metadata": {"name": unique("by-hand-")}, "spec": {"vmiName": name}});
+        self.infra
+            .create(kind::VMIM, &self.namespace_of(name), vmim)
+            .await
+    }
+
+    /// Asks once to evict a VM's launcher pod, which marks the VMI. Returns KubeVirt's refusal.
+    pub async fn evict(&self, name: &str) -> Result<String> {
+        self.evict_annotated(name, json!({})).await
+    }
+
+    pub async fn evict_as_descheduler(&self, name: &str) -> Result<String> {
+        self.evict_annotated(name, json!({"requested-by": "sigs.k8s.io/descheduler"}))
+            .await
+    }
+
+    async fn evict_annotated(&self, name: &str, annotations: Value) -> Result<String> {
+        let vmi = self.vmi(name).await?;
+        let pods = self.infra.pods_on(vmi.text("/status/nodeName")).await?;
+        let pod = pods
+            .iter()
+            .find(|pod| pod["metadata"]["annotations"][vmi::DOMAIN] == name && !pod.finished())
+            .with_context(|| format!("{name} has no launcher pod"))?;
+        let eviction = json!({
+            "apiVersion": "policy/v1", "kind": "Eviction",
+            "metadata": {"name": pod.name(), "annotations": annotations},
+        });
+        let path = kind::POD.path(pod.namespace(), &format!("{}/eviction", pod.name()));
+        let Err(error) = self.infra.call("POST", &path, &eviction).await else {
+            bail!("the launcher pod of {name} was evicted");
+        };
+        refusal(&error)
+            .filter(|status| status.code == 429)
+            .map(|status| status.message.clone())
+            .ok_or(error)
+    }
+
+    /// What the first round of `kubectl drain` does, and quicker: cordons a host and marks each of
+    /// its VMIs.
+    pub async fn mark_host(&self, host: usize) -> Result<()> {
+        self.infra.set_cordon(&self.hosts[host], true).await?;
+        for pod in self.infra.pods_on(&self.hosts[host]).await? {
+            if let Some(name) = pod["metadata"]["annotations"][vmi::DOMAIN]
+                .as_str()
+                .filter(|_| !pod.finished())
+            {
+                self.evict(name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a real `kubectl drain` of a host. Await [`Process::succeeds`] for its end.
+    pub fn drain(&self, host: usize) -> Result<Process> {
+        let mut kubectl = self.infra.command(Tool::Kubectl)?;
+        kubectl.args(["drain", &self.hosts[host], "--ignore-daemonsets"]);
+        Process::start(kubectl, log_dir().join(format!("kubectl-drain-{host}.log")))
+    }
+
+    /// Waits until no VM runs on a host.
+    pub async fn wait_empty(&self, host: usize) -> Result<()> {
+        eventually("the host is empty", async || {
+            let pods = self.infra.pods_on(&self.hosts[host]).await?;
+            let left: Vec<_> = pods
+                .iter()
+                .filter(|pod| !pod.finished())
+                .map(Object::name)
+                .collect();
+            ensure!(left.is_empty(), "{left:?} remain");
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Drop for Pool {
+    /// Its namespaces stay, since deleting one costs the API server a hundred calls.
+    fn drop(&mut self) {
+        self.state.stopped.cancel();
+        let (cluster, hosts) = (self.infra.weak(), self.hosts.clone());
+        self.infra.spawn(async move {
+            for host in hosts {
+                cluster.delete(kind::NODE, "", &host).await?;
+            }
+            Ok(())
+        });
+    }
+}

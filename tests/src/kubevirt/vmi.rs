@@ -1,0 +1,305 @@
+//! The life of one VMI, its launcher pod and the guest node inside it.
+
+use std::{
+    net::Ipv4Addr,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{
+    Deletion, WhileDown,
+    state::{Space, owner, set_phase},
+};
+use crate::{
+    Object,
+    cluster::{
+        kubelet,
+        object::{now, push, set_condition},
+    },
+    kind, secs,
+};
+
+pub(super) const FINALIZER: &str = "kubevirt.io/foregroundDeleteVirtualMachine";
+pub(super) const MARK: &str = "/status/evacuationNodeName";
+pub(super) const DOMAIN: &str = "kubevirt.io/domain";
+const CREATED_BY: &str = "kubevirt.io/created-by";
+
+/// A launcher pod that is placed as the VMI asks. It ends when the VMI's task ends it.
+pub(super) fn launcher(vmi: &Value) -> Value {
+    let spec = &vmi["spec"];
+    json!({
+        "metadata": {
+            "generateName": format!("virt-launcher-{}-", vmi.name()),
+            "labels": {"kubevirt.io": "virt-launcher", CREATED_BY: vmi.uid()},
+            "annotations": {DOMAIN: vmi.name(), kubelet::EXIT: "never"},
+            "ownerReferences": owner(kind::VMI, vmi),
+        },
+        "spec": {
+            "containers": [{"name": "compute", "image": "none"}],
+            "nodeSelector": spec["nodeSelector"],
+            "affinity": spec["affinity"],
+            "tolerations": spec["tolerations"],
+        },
+    })
+}
+
+pub(super) fn pods(space: &Space, vmi: &Value) -> Vec<Arc<Value>> {
+    let prefix: String = format!("virt-launcher-{}-", vmi.name())
+        .chars()
+        .take(58)
+        .collect();
+    let mut pods = space.pods.starting(&space.namespace, &prefix);
+    pods.retain(|pod| pod["metadata"]["labels"][CREATED_BY] == vmi.uid());
+    pods
+}
+
+pub(super) async fn run(space: Arc<Space>, vmi: Arc<Value>) -> Result<()> {
+    let (pool, cluster) = (&space.pool, &space.pool.cluster);
+    let ending = || {
+        space
+            .vmis
+            .latest(&vmi)
+            .is_none_or(|vmi| vmi.terminating() || vmi.finished())
+    };
+    let first = {
+        let mut memory = pool.memory();
+        let boots = memory.boots.entry(vmi.name().into()).or_default();
+        *boots += 1;
+        *boots == 1
+    };
+
+    let mut pod = launcher(&vmi);
+    if first {
+        pod["spec"]["nodeName"] = json!(pool.hosts.get(pool.knobs(vmi.name(), |vm| vm.host)));
+    }
+    let pod = cluster.create(kind::POD, &space.namespace, pod).await?;
+    space
+        .edit(kind::VMI, &vmi, |vmi| {
+            set_phase(vmi, "Scheduling");
+            if !vmi.terminating()
+                && !vmi
+                    .items("/metadata/finalizers")
+                    .contains(&FINALIZER.into())
+            {
+                push(&mut vmi["metadata"]["finalizers"], FINALIZER.into());
+            }
+        })
+        .await?;
+    let placed = pool.until(|| match space.pods.latest(&pod) {
+        _ if ending() => Some(None),
+        pod => pod.filter(|pod| pod.phase() == "Running").map(Some),
+    });
+
+    let running = placed.await;
+    if let Some(pod) = &running {
+        let address = next_address();
+        start(&space, &vmi, pod, &address).await?;
+        let life = async {
+            tokio::try_join!(
+                boot(&space, &vmi, first, &address),
+                mirror_mark(&space, &vmi)
+            )
+        };
+        let lost = || {
+            pods(&space, &vmi)
+                .iter()
+                .all(|pod| pod.terminating() || pod.finished())
+        };
+        tokio::select! {
+            failed = life => drop(failed?),
+            () = pool.until(|| (ending() || lost()).then_some(())) => {}
+        }
+    }
+
+    let last = space.vmis.latest(&vmi).unwrap_or_else(|| vmi.clone());
+    if last.terminating() {
+        record_deletion(&space, &last).await;
+    }
+    shut_down(&space, &vmi, &pod, running.is_some()).await?;
+    pool.until(|| {
+        space
+            .vmis
+            .latest(&vmi)
+            .is_none_or(|vmi| vmi.terminating())
+            .then_some(())
+    })
+    .await;
+    if !last.terminating() {
+        record_deletion(&space, &last).await;
+    }
+    for vmim in space
+        .vmims
+        .all()
+        .iter()
+        .filter(|vmim| vmim.text("/spec/vmiName") == vmi.name())
+    {
+        cluster.remove(kind::VMIM, vmim).await?;
+    }
+    space.release(kind::VMI, &vmi).await
+}
+
+fn next_address() -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(Ipv4Addr::new(10, 244, 0, 1).to_bits());
+    Ipv4Addr::from_bits(NEXT.fetch_add(1, Ordering::Relaxed)).to_string()
+}
+
+async fn start(space: &Space, vmi: &Value, pod: &Value, address: &str) -> Result<()> {
+    let host = pod.text("/spec/nodeName");
+    let migratable = match space.pool.knobs(vmi.name(), |vm| vm.migratable) {
+        true => json!({"status": "True"}),
+        false => json!({
+            "status": "False", "reason": "DisksNotLiveMigratable",
+            "message": "cannot migrate VMI: a disk is not shared",
+        }),
+    };
+    space.pool.note(vmi, format!("runs on {host}"));
+    space
+        .edit(kind::VMI, vmi, |vmi| {
+            set_phase(vmi, "Running");
+            set_condition(
+                vmi,
+                "Ready",
+                Some(json!({"status": "True", "lastTransitionTime": now()})),
+            );
+            set_condition(vmi, "LiveMigratable", Some(migratable.clone()));
+            vmi["metadata"]["labels"]["kubevirt.io/nodeName"] = host.into();
+            vmi["status"]["nodeName"] = host.into();
+            vmi["status"]["interfaces"] =
+                json!([{"name": "default", "ipAddress": address, "ipAddresses": [address]}]);
+        })
+        .await
+}
+
+async fn boot(space: &Space, vmi: &Value, first: bool, address: &str) -> Result<()> {
+    let pool = &space.pool;
+    if !first {
+        pool.delay(|| pool.knobs(vmi.name(), |vm| vm.boot.takes))
+            .await;
+    }
+    if let (Some(guest), node) = pool.knobs(vmi.name(), |vm| (vm.guest.clone(), vm.node.clone())) {
+        guest.boot_node(node, address).await?;
+        pool.note(vmi, "its node is Ready");
+    }
+    Ok(())
+}
+
+/// Keeps the condition `EvictionRequested` one write behind the mark, for ever.
+async fn mirror_mark(space: &Space, vmi: &Value) -> Result<()> {
+    const CONDITION: &str = "EvictionRequested";
+    let behind = |vmi: &Value| vmi.text(MARK).is_empty() == vmi.is(CONDITION);
+    let mut seen = None;
+    loop {
+        let stale = || {
+            space
+                .vmis
+                .latest(vmi)
+                .filter(|vmi| behind(vmi) && seen.as_ref() != Some(vmi))
+        };
+        seen = Some(space.pool.until(stale).await);
+        space
+            .edit(kind::VMI, vmi, |vmi| {
+                let condition = json!({
+                    "status": "True", "reason": CONDITION, "message": "VMI is marked for eviction",
+                    "lastProbeTime": now(), "lastTransitionTime": now(),
+                });
+                if behind(vmi) {
+                    let marked = !vmi.text(MARK).is_empty();
+                    set_condition(vmi, CONDITION, marked.then_some(condition));
+                }
+            })
+            .await?;
+    }
+}
+
+async fn record_deletion(space: &Space, vmi: &Value) {
+    let pool = &space.pool;
+    let (by, at) = pool.caller(vmi);
+    let (guest, node) = pool.knobs(vmi.name(), |vm| {
+        (vm.guest.clone(), vm.node.name().to_owned())
+    });
+    let (mut cordoned, mut pods) = (false, vec![]);
+    if let Some(guest) = guest {
+        let look = async { tokio::join!(guest.is_cordoned(&node), guest.pods_on(&node)) };
+        // The test may have stopped the guest's API server.
+        if let Ok((cordon, left)) = tokio::time::timeout(secs(10), look).await {
+            cordoned = cordon.unwrap_or_default();
+            pods = left
+                .iter()
+                .flatten()
+                .map(|pod| pod.name().to_owned())
+                .collect();
+        }
+    }
+    pool.note(
+        vmi,
+        format!("deleted by {by}; node cordoned: {cordoned}; pods left: {pods:?}"),
+    );
+    let (vm, uid, host) = (
+        vmi.name().into(),
+        vmi.uid().into(),
+        vmi.text("/status/nodeName").into(),
+    );
+    pool.memory().journal.deletions.push(Deletion {
+        vm,
+        uid,
+        host,
+        by,
+        at,
+        cordoned,
+        pods,
+    });
+}
+
+async fn shut_down(space: &Space, vmi: &Value, first_pod: &Value, ran: bool) -> Result<()> {
+    let (pool, cluster) = (&space.pool, &space.pool.cluster);
+    // The mirror may not hold the first pod yet.
+    let all_pods = || {
+        let mut all = pods(space, vmi);
+        all.retain(|pod| pod.uid() != first_pod.uid());
+        all.into_iter().chain([Arc::new(first_pod.clone())])
+    };
+    for pod in all_pods() {
+        cluster
+            .delete(kind::POD, &space.namespace, pod.name())
+            .await?;
+    }
+    let not_ready =
+        json!({"status": "False", "reason": "PodTerminating", "lastTransitionTime": now()});
+    space
+        .edit(kind::VMI, vmi, |vmi| {
+            set_condition(vmi, "Ready", Some(not_ready.clone()))
+        })
+        .await?;
+    if ran {
+        pool.delay(|| pool.knobs(vmi.name(), |vm| vm.shutdown))
+            .await;
+        let (guest, node, fate) = pool.knobs(vmi.name(), |vm| {
+            (
+                vm.guest.clone(),
+                vm.node.name().to_owned(),
+                vm.boot.while_down,
+            )
+        });
+        match (guest, fate) {
+            (Some(guest), WhileDown::NotReady) => guest.halt_node(&node).await?,
+            (Some(guest), WhileDown::Deleted) => guest.delete(kind::NODE, "", &node).await?,
+            _ => {}
+        }
+    }
+    space
+        .edit(kind::VMI, vmi, |vmi| {
+            if !vmi.finished() {
+                set_phase(vmi, if ran { "Succeeded" } else { "Failed" });
+            }
+        })
+        .await?;
+    for pod in all_pods() {
+        cluster.remove(kind::POD, &pod).await?;
+    }
+    Ok(())
+}
