@@ -1,0 +1,137 @@
+//! What an agent refuses: a deposed leader, an older command, and a message that was held up.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
+use tonic::Status;
+
+use crate::lock;
+
+/// A deposed leader stops by itself within its lease. One that keeps answering with a lower epoch
+/// for this long is the real leader of a cluster that was restored from a backup.
+const EPOCH_MEMORY: Duration = Duration::from_secs(300);
+/// A message that sat this long in a frozen process or a stalled link may have been withdrawn since.
+const STALE_AFTER: SignedDuration = SignedDuration::from_secs(15);
+
+#[derive(Default)]
+pub(super) struct Epochs {
+    highest: u64,
+    /// The lower epoch that is being refused, and since when.
+    refusing: Option<(u64, Instant)>,
+}
+
+impl Epochs {
+    pub fn admit(&mut self, epoch: u64, now: Instant) -> Result<(), Status> {
+        if epoch < self.highest {
+            self.refusing.take_if(|(refused, _)| *refused != epoch);
+            let (_, since) = *self.refusing.get_or_insert((epoch, now));
+            if now - since < EPOCH_MEMORY {
+                return Err(Status::permission_denied(format!(
+                    "refusing a decider of epoch {epoch}, having seen epoch {}",
+                    self.highest
+                )));
+            }
+        }
+        *self = Self {
+            highest: epoch,
+            refusing: None,
+        };
+        Ok(())
+    }
+}
+
+/// The highest generation of each key within one epoch.
+#[derive(Default)]
+pub(super) struct Generations {
+    epoch: u64,
+    by_key: HashMap<String, u64>,
+}
+
+impl Generations {
+    pub fn admit(&mut self, epoch: u64, key: &str, generation: u64) -> bool {
+        if epoch != self.epoch {
+            *self = Self {
+                epoch,
+                by_key: HashMap::new(),
+            };
+        }
+        let highest = self.by_key.entry(key.to_owned()).or_default();
+        *highest = generation.max(*highest);
+        *highest == generation
+    }
+}
+
+/// The decider's last reported time, carried forward on our monotonic clock.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Clock(Arc<Mutex<Option<(Timestamp, Instant)>>>);
+
+impl Clock {
+    pub fn read(&self, now: Instant) -> Timestamp {
+        let reading = *lock(&self.0);
+        reading.map_or(Timestamp::MIN, |(time, at)| {
+            time.saturating_add(now - at).unwrap_or(time)
+        })
+    }
+
+    pub fn set(&self, time: Option<Timestamp>, now: Instant) -> Result<(), Status> {
+        let time = time.ok_or_else(|| Status::internal("the decider did not send its time"))?;
+        let delay = self.read(now).duration_since(time);
+        if delay > STALE_AFTER {
+            let seconds = delay.as_secs();
+            return Err(Status::aborted(format!(
+                "a message from the decider came {seconds} s late"
+            )));
+        }
+        *lock(&self.0) = Some((time, now));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    #[test]
+    fn an_older_epoch_is_refused_until_it_has_outlasted_any_lease() {
+        let (mut epochs, start) = (Epochs::default(), Instant::now());
+        assert!(epochs.admit(7, start).is_ok());
+        assert!(epochs.admit(6, start + MINUTE * 60).is_err());
+        assert!(epochs.admit(7, start + MINUTE * 61).is_ok());
+        assert!(epochs.admit(6, start + MINUTE * 70).is_err());
+        assert!(epochs.admit(6, start + MINUTE * 74).is_err());
+        assert!(epochs.admit(6, start + MINUTE * 75).is_ok());
+    }
+
+    #[test]
+    fn generations_only_grow_within_a_key_and_an_epoch() {
+        let mut generations = Generations::default();
+        assert!(generations.admit(1, "a", 5) && generations.admit(1, "a", 5));
+        assert!(!generations.admit(1, "a", 4));
+        assert!(generations.admit(1, "b", 1) && generations.admit(2, "a", 1));
+    }
+
+    #[test]
+    fn the_clock_is_the_deciders_and_a_message_that_was_held_up_is_refused() {
+        let (clock, start, far_from_ours) =
+            (Clock::default(), Instant::now(), Timestamp::UNIX_EPOCH);
+        clock.set(Some(far_from_ours), start).unwrap();
+        assert_eq!(clock.read(start + MINUTE), far_from_ours + MINUTE);
+        assert!(
+            clock
+                .set(Some(far_from_ours + MINUTE), start + MINUTE)
+                .is_ok()
+        );
+        assert!(
+            clock
+                .set(Some(far_from_ours + MINUTE), start + MINUTE * 2)
+                .is_err()
+        );
+    }
+}
