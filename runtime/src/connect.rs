@@ -58,6 +58,11 @@ impl Address {
     }
 }
 
+/// Whether `text` is a DNS name or an IP address.
+pub fn is_host(text: &str) -> bool {
+    ServerName::try_from(text).is_ok()
+}
+
 impl FromStr for Address {
     type Err = &'static str;
 
@@ -81,7 +86,7 @@ impl FromStr for Address {
             .strip_prefix('[')
             .and_then(|host| host.strip_suffix(']'))
             .unwrap_or(host);
-        if port == 0 || ServerName::try_from(host).is_err() {
+        if port == 0 || !is_host(host) {
             return Err(EXPECTED);
         }
         Ok(Self {

@@ -63,7 +63,7 @@ impl Security {
     pub fn certificate(&self) -> Option<Certificate> {
         match self {
             Self::Plaintext => None,
-            Self::Tls(credentials) => Some(credentials.current().certificate.clone()),
+            Self::Tls(credentials) => Some(credentials.certificate()),
         }
     }
 }
@@ -117,6 +117,10 @@ impl Credentials {
     pub fn replace(&self, bundle: Bundle) -> anyhow::Result<()> {
         lock(&self.0).loaded = Loaded::new(bundle)?;
         Ok(())
+    }
+
+    pub fn certificate(&self) -> Certificate {
+        self.current().certificate.clone()
     }
 
     pub fn bundle(&self) -> Bundle {

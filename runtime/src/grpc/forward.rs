@@ -20,13 +20,13 @@ pub(super) async fn route(
     let mut patience = std::pin::pin!(tokio::time::sleep(PATIENCE));
     loop {
         let state = leadership.borrow_and_update().clone();
-        let leader = match state {
-            State::Leading(term) if term.still_leader() => return Some(Duty::Term(term)),
+        let leader = match &state {
+            State::Leading(term) if term.still_leader() => return Some(Duty::Term(term.clone())),
             State::Following(Some(address)) => Some(address),
             _ => None,
         };
         let allowed = |to: &&Address| matches!(security, Security::Tls(_)) || to.is_loopback();
-        let dial = async { leader.as_ref().filter(allowed)?.tcp().await.ok() };
+        let dial = async { leader.filter(allowed)?.tcp().await.ok() };
         tokio::select! {
             Some(mut upstream) = dial => {
                 // A leader that is frozen or cut off closes nothing, so leave it when it is replaced.
@@ -37,10 +37,18 @@ pub(super) async fn route(
                 return None;
             }
             Ok(()) = leadership.changed() => {}
-            () = &mut patience => return Some(Duty::Refuse(match &leader {
-                Some(address) => format!("this replica cannot reach the leader at {address}; if that lasts, check --advertise"),
-                None => "no replica of the decider leads; if that lasts, check their /readyz".into(),
-            })),
+            () = &mut patience => return Some(Duty::Refuse(excuse(&state))),
         }
     }
+}
+
+fn excuse(state: &State) -> String {
+    let trouble = match state {
+        State::Following(Some(address)) => {
+            format!("this replica cannot reach the leader at {address}")
+        }
+        State::Following(None) => "this replica has no address for the leader".to_owned(),
+        _ => return "no replica of the decider leads; if that lasts, check their logs".to_owned(),
+    };
+    format!("{trouble}; if that lasts, check --advertise")
 }

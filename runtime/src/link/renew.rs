@@ -53,7 +53,7 @@ pub async fn renew(channel: Channel, credentials: &Credentials) -> anyhow::Resul
 }
 
 fn due(credentials: &Credentials) -> Option<Timestamp> {
-    let certificate = &credentials.current().certificate;
+    let certificate = credentials.certificate();
     certificate.built_in.then(|| certificate.aged(RENEW_AT))
 }
 

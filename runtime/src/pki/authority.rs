@@ -21,7 +21,7 @@ use crate::identity::Identity;
 const CA_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const SUCCESSOR_MADE: f64 = 0.5;
 const SUCCESSOR_SIGNS: f64 = 0.75;
-const LONGEST_CERTIFICATE: Duration = Duration::from_secs(CA_LIFETIME.as_secs() / 5);
+pub const LONGEST_LIFETIME: Duration = Duration::from_secs(CA_LIFETIME.as_secs() / 5);
 
 /// The built-in CA, with its predecessor while that is still valid.
 #[derive(Clone, PartialEq, Eq)]
@@ -140,7 +140,7 @@ impl Authority {
         now: Timestamp,
     ) -> anyhow::Result<String> {
         ensure!(
-            lifetime <= LONGEST_CERTIFICATE,
+            lifetime <= LONGEST_LIFETIME,
             "a certificate can last 730 days at most; choose a shorter lifetime"
         );
         let root = match &self.previous {
@@ -215,7 +215,7 @@ mod tests {
         let mut authority = Authority::generate(now).unwrap();
         let first = authority.trusted();
         let issue = |ca: &Authority, now| {
-            ca.issue(&Identity::Decider, &[], LONGEST_CERTIFICATE, now)
+            ca.issue(&Identity::Decider, &[], LONGEST_LIFETIME, now)
                 .unwrap()
         };
         let mut slow = issue(&authority, now);

@@ -20,7 +20,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use x509_parser::extensions::GeneralName;
 
 pub use self::{
-    authority::{Authority, signing_request},
+    authority::{Authority, LONGEST_LIFETIME, signing_request},
     store::{CA_SECRET, ca_of, load_or_create},
 };
 use crate::identity::Identity;
