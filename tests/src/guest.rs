@@ -8,7 +8,11 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::{Cluster, Object, cluster::unique, eventually, kind};
+use crate::{
+    Cluster, Object,
+    cluster::{object::merge, unique},
+    eventually, kind,
+};
 
 /// Each costs about 600 MB, and seconds of CPU to start.
 const MOST: usize = 8;
@@ -87,18 +91,24 @@ impl Guest {
         let mut pod = pod_template(name);
         pod["metadata"]["name"] = name.into();
         pod["spec"]["nodeName"] = node.into();
-        crate::cluster::object::merge(&mut pod, &extra);
+        merge(&mut pod, &extra);
         self.create(kind::POD, &self.namespace, pod).await
     }
 
     /// Runs a Deployment of pods labelled `app=NAME`, spread over the nodes, until all are Ready.
     pub async fn add_deployment(&self, name: &str, replicas: u32) -> Result<()> {
+        self.add_deployment_with(name, replicas, json!({})).await
+    }
+
+    /// The same, with `extra` merged into its pods.
+    pub async fn add_deployment_with(&self, name: &str, replicas: u32, extra: Value) -> Result<()> {
         let selector = json!({"matchLabels": {"app": name}});
         let mut template = pod_template(name);
         template["spec"]["topologySpreadConstraints"] = json!([{
             "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "labelSelector": selector,
             "whenUnsatisfiable": "ScheduleAnyway",
         }]);
+        merge(&mut template, &extra);
         let spec = json!({"replicas": replicas, "selector": selector, "template": template});
         let deployment = json!({"metadata": {"name": name}, "spec": spec});
         self.create(kind::DEPLOYMENT, &self.namespace, deployment)

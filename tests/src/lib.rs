@@ -4,8 +4,11 @@
 //! Wrap each test in [`run`]. Objects are plain JSON, so that the stand-ins share no type, and no
 //! mistake, with the product.
 
+pub mod bench;
 pub mod cluster;
+pub mod demo;
 pub mod guest;
+pub mod harness;
 pub mod kubevirt;
 pub mod process;
 mod runner;
@@ -13,4 +16,9 @@ pub mod tools;
 
 pub use cluster::{Cluster, Object, kind};
 pub use guest::Guest;
-pub use runner::{eventually, log_dir, patience, repository, run, secs, stays};
+pub use harness::Scenario;
+pub use runner::{block_on, eventually, log_dir, patience, repository, run, secs, stays};
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

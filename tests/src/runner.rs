@@ -37,11 +37,16 @@ pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+/// Runs work on the shared runtime, with an empty [`log_dir`].
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    let _ = fs::remove_dir_all(log_dir());
+    RUNTIME.block_on(work)
+}
+
 /// Runs a test. If it fails, prints the end of each log in [`log_dir`].
 #[track_caller]
 pub fn run(test: impl Future<Output = Result<()>>) {
-    let _ = fs::remove_dir_all(log_dir());
-    match catch_unwind(AssertUnwindSafe(|| RUNTIME.block_on(test))) {
+    match catch_unwind(AssertUnwindSafe(|| block_on(test))) {
         Ok(Ok(())) => {}
         Ok(Err(error)) => {
             print_logs();

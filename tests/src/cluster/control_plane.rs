@@ -80,13 +80,13 @@ pub(super) struct Site {
 
 impl Site {
     pub fn new(name: String) -> Result<Self> {
+        let mut secret = [0; 16];
+        let random = rustls::crypto::aws_lc_rs::default_provider().secure_random;
+        random.fill(&mut secret).map_err(rustls::Error::from)?;
         let site = Self {
             name,
             port: Port::reserve()?,
-            token: rcgen::KeyPair::generate()?.public_key_raw()[1..17]
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
+            token: crate::hex(&secret),
             folder: scratch()?,
         };
         let audit = json!({

@@ -159,10 +159,7 @@ fn checksum_of<'a>(file: &str, checksums: &'a str) -> Option<&'a str> {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes)
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    crate::hex(&Sha256::digest(bytes))
 }
 
 fn executable(path: &Path) -> bool {

@@ -1,0 +1,43 @@
+# Outside programs (etcd, kube-apiserver, helm, ...) are fetched on first use: see docs/contributing.md.
+
+# Scenarios mostly wait, so more of them run at once than there are cores.
+export RUST_TEST_THREADS ?= 8
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+DEV := $(TARGET)/debug/decant-dev
+tool = "$$($(DEV) tools $(1))"
+
+.PHONY: build debug demo sandbox test lint generate bench soak
+
+# The four programs, in target/release/.
+build:
+	cargo build --locked --release --workspace --exclude decant-tests
+
+debug:
+	cargo build --locked --workspace
+
+demo sandbox: debug
+	@$(DEV) $@
+
+# `make test ONLY=words` runs the tests whose names hold those words.
+test: debug
+	@$(DEV) tools >/dev/null
+	cargo test --locked --workspace --no-fail-fast -- $(ONLY)
+
+lint: debug
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(call tool,buf) lint proto
+	$(call tool,buf) breaking proto --against proto/released.binpb
+	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.rs' ':!*.md' | xargs $(call tool,shellcheck)
+
+generate: debug
+	$(TARGET)/debug/decant-decider crds deploy/crds
+
+# `make bench ONLY=queue` runs one benchmark.
+bench:
+	cargo build --locked --release --workspace
+	@$(TARGET)/release/decant-dev bench $(ONLY)
+
+soak:
+	cargo run --locked --release -p decant-sim -- --runs 1000000

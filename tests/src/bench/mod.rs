@@ -1,0 +1,73 @@
+//! `make bench`. Each benchmark measures Decant beside a baseline in the same run, and adds rows to
+//! one table. A missed target shows in the table; only a wrong outcome is an error.
+
+mod queue;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Benchmark {
+    /// Forty migratable VMs on one host
+    Queue,
+}
+
+impl Benchmark {
+    pub async fn run(self) -> Result<Vec<Row>> {
+        match self {
+            Self::Queue => queue::run().await,
+        }
+    }
+}
+
+pub struct Row {
+    pub work: String,
+    pub measured: String,
+    pub target: String,
+    pub met: bool,
+}
+
+impl Row {
+    pub fn new(
+        work: impl Into<String>,
+        measured: impl Into<String>,
+        target: impl Into<String>,
+        met: bool,
+    ) -> Self {
+        Self {
+            work: work.into(),
+            measured: measured.into(),
+            target: target.into(),
+            met,
+        }
+    }
+}
+
+/// The rows as a Markdown table.
+pub fn table(rows: &[Row]) -> String {
+    let lines = rows.iter().map(
+        |Row {
+             work,
+             measured,
+             target,
+             met,
+         }| {
+            format!(
+                "| {work} | {measured} | {target} | {} |\n",
+                if *met { "yes" } else { "NO" }
+            )
+        },
+    );
+    format!(
+        "| Work | Measured | Target | Met |\n|---|---|---|---|\n{}",
+        lines.collect::<String>()
+    )
+}
+
+/// The sample below which `share` (0 to 1) of the samples lie: 0.5 is the median.
+pub fn percentile(samples: &[Duration], share: f64) -> Duration {
+    let mut sorted = samples.to_vec();
+    sorted.sort();
+    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+}

@@ -1,0 +1,91 @@
+//! A real OTLP receiver that keeps the spans it is sent.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Result;
+use opentelemetry_proto::tonic::{
+    collector::trace::v1::{
+        ExportTraceServiceRequest, ExportTraceServiceResponse,
+        trace_service_server::{TraceService, TraceServiceServer},
+    },
+    common::v1::{KeyValue, any_value},
+};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{
+    Request, Response, Status,
+    transport::{Server, server::TcpIncoming},
+};
+
+/// IDs are in hex. A root's `parent` is empty.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub service: String,
+    pub name: String,
+    pub trace: String,
+    pub id: String,
+    pub parent: String,
+    /// Those that are strings.
+    pub attributes: BTreeMap<String, String>,
+}
+
+pub struct Collector {
+    pub addr: SocketAddr,
+    spans: Spans,
+    _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
+}
+
+#[derive(Clone, Default)]
+struct Spans(Arc<Mutex<Vec<Span>>>);
+
+impl Collector {
+    pub async fn start() -> Result<Self> {
+        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?;
+        let (addr, spans) = (incoming.local_addr()?, Spans::default());
+        let server = Server::builder().add_service(TraceServiceServer::new(spans.clone()));
+        let server = tokio::spawn(server.serve_with_incoming(incoming));
+        Ok(Self {
+            addr,
+            spans,
+            _server: AbortOnDropHandle::new(server),
+        })
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        self.spans.0.lock().unwrap().clone()
+    }
+}
+
+#[tonic::async_trait]
+impl TraceService for Spans {
+    async fn export(
+        &self,
+        request: Request<ExportTraceServiceRequest>,
+    ) -> Result<Response<ExportTraceServiceResponse>, Status> {
+        for batch in request.into_inner().resource_spans {
+            let mut resource = strings(batch.resource.unwrap_or_default().attributes);
+            let service = resource.remove("service.name").unwrap_or_default();
+            let spans = batch.scope_spans.into_iter().flat_map(|scope| scope.spans);
+            self.0.lock().unwrap().extend(spans.map(|span| Span {
+                service: service.clone(),
+                name: span.name,
+                trace: crate::hex(&span.trace_id),
+                id: crate::hex(&span.span_id),
+                parent: crate::hex(&span.parent_span_id),
+                attributes: strings(span.attributes),
+            }));
+        }
+        Ok(Response::new(ExportTraceServiceResponse::default()))
+    }
+}
+
+fn strings(attributes: Vec<KeyValue>) -> BTreeMap<String, String> {
+    let string = |attribute: KeyValue| match attribute.value?.value? {
+        any_value::Value::StringValue(text) => Some((attribute.key, text)),
+        _ => None,
+    };
+    attributes.into_iter().filter_map(string).collect()
+}

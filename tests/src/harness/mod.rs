@@ -1,0 +1,16 @@
+//! Runs Decant's real programs in the sandbox.
+//!
+//! A [`Scenario`] is the usual set-up in one call. For any other, make an [`Install`] and start
+//! each [`Service`] from it.
+
+mod collector;
+mod install;
+mod proxy;
+mod scenario;
+mod service;
+
+pub use collector::{Collector, Span};
+pub use install::{INFRA, Install};
+pub use proxy::Proxy;
+pub use scenario::{Scenario, Setup};
+pub use service::{Launch, Program, Service};
