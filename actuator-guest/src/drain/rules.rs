@@ -1,0 +1,253 @@
+//! The rules of a drain, as pure functions: what each pod needs, and which calls come next.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use decant_runtime::{backoff::Backoff, k8s::Key};
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    budget::{Budget, Forecast, forecast},
+    pod::{Phase, Pod, Wish},
+    refusal::Refusal,
+};
+
+/// Calls in flight for one node. More only queue in a small guest's API server.
+pub const PARALLEL_CALLS: usize = 16;
+/// A pod that has come back this often will come back every time.
+pub const MOST_RETURNS: u8 = 3;
+/// Time for a kubelet that is only just unreachable to come back and see the pod terminating.
+pub const UNREACHABLE_WAIT: SignedDuration = SignedDuration::from_secs(5);
+/// Time for a delete to reach the kubelet, so that the whole grace period fits.
+const DELETE_MARGIN: SignedDuration = SignedDuration::from_secs(1);
+
+/// The drain's window.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub start: Timestamp,
+    pub deadline: Timestamp,
+    pub force: bool,
+}
+
+impl Window {
+    /// From when a pod that is still there may be deleted. Never, unless the policy is `Force`.
+    fn last_call(self, pod: &Pod) -> Option<Timestamp> {
+        let length = self
+            .deadline
+            .duration_since(self.start)
+            .max(SignedDuration::ZERO);
+        self.force
+            .then(|| after(self.deadline, -(pod.grace + DELETE_MARGIN).min(length / 2)))
+    }
+
+    /// Zero would remove the pod without waiting for its containers.
+    fn grace_seconds(self, pod: &Pod, now: Timestamp) -> i64 {
+        pod.grace
+            .min(self.deadline.duration_since(now))
+            .as_secs()
+            .max(1)
+    }
+}
+
+/// `time + span`, or the end of time.
+pub fn after(time: Timestamp, span: SignedDuration) -> Timestamp {
+    time.saturating_add(span).unwrap_or(time)
+}
+
+/// A pod on the node, and our dealings with it.
+#[derive(Debug)]
+pub struct Tracked {
+    pub pod: Pod,
+    /// The PDBs that select it.
+    pub budgets: Vec<Arc<Budget>>,
+    /// It runs this very process.
+    pub own: bool,
+    /// How many evicted pods in a row it is the replacement of.
+    pub returns: u8,
+    pub first_seen: Timestamp,
+    /// When we first saw it terminating. Its own timestamp is from the tenant's clock.
+    pub terminating_since: Option<Timestamp>,
+    pub last_call: Option<Action>,
+    pub calling: bool,
+    /// The latest refusal, and when the refusals began.
+    pub refused: Option<(Refusal, Timestamp)>,
+    pub retry_at: Timestamp,
+    pub backoff: Backoff,
+    /// It or one of its PDBs has changed since the last call began.
+    pub changed: bool,
+}
+
+/// What the rules know besides the pods.
+pub struct Facts<'a> {
+    pub now: Timestamp,
+    pub window: Window,
+    pub unreachable: bool,
+    /// How long past its grace period a terminating pod is waited for.
+    pub patience: SignedDuration,
+    /// Whether the DaemonSet of this UID exists; `None` while that is not known.
+    pub daemon_set_exists: &'a dyn Fn(&str) -> Option<bool>,
+    pub budgets_known: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    Eviction,
+    /// It is to run to its end.
+    Completion,
+    /// It is terminating, and is waited for until then.
+    Exit(Timestamp),
+    /// We cannot tell yet.
+    Unknown,
+    /// It is meant to stay.
+    Stays,
+    Finished,
+    /// It should have gone, and is no longer waited for.
+    Stuck,
+    KeepsReturning,
+}
+
+impl Need {
+    pub fn is_awaited(self) -> bool {
+        matches!(
+            self,
+            Self::Eviction | Self::Completion | Self::Exit(_) | Self::Unknown
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Evict,
+    /// Goes past any PDB.
+    Delete {
+        grace_seconds: i64,
+    },
+}
+
+pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
+    let pod = &tracked.pod;
+    if pod.phase == Phase::Finished {
+        return Need::Finished;
+    }
+    if tracked.own || pod.wish == Wish::Skip {
+        return Need::Stays;
+    }
+    match pod.daemon_set.as_deref().map(facts.daemon_set_exists) {
+        Some(Some(true)) => return Need::Stays,
+        Some(None) => return Need::Unknown,
+        _ => {}
+    }
+    if let Some(since) = tracked.terminating_since {
+        let wait = if facts.unreachable {
+            UNREACHABLE_WAIT
+        } else {
+            pod.grace + facts.patience
+        };
+        let until = after(since, wait);
+        return if facts.now < until {
+            Need::Exit(until)
+        } else {
+            Need::Stuck
+        };
+    }
+    match pod.wish {
+        Wish::Unreadable => Need::Unknown,
+        Wish::WaitCompleted => Need::Completion,
+        _ if tracked.returns < MOST_RETURNS => Need::Eviction,
+        // To leave a pod is to take it down with the VM, so its PDB has a say in that too.
+        _ if !facts.budgets_known => Need::Unknown,
+        _ if matches!(forecast(pod, &tracked.budgets), Forecast::Refused) => Need::Eviction,
+        _ => Need::KeepsReturning,
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Next {
+    pub calls: Vec<(Key, Action)>,
+    /// How many pods the drain waits for.
+    pub awaited: usize,
+    /// When to ask again if nothing happens.
+    pub wake: Option<Timestamp>,
+}
+
+/// Chooses at most `room` calls.
+pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
+    let awaited = pods
+        .iter()
+        .map(|(key, tracked)| (key, tracked, need(tracked, facts)));
+    let awaited: Vec<_> = awaited.filter(|(.., need)| need.is_awaited()).collect();
+    let ordinary_left = awaited.iter().any(|(_, tracked, _)| !tracked.pod.critical);
+    let mut spending = Spending::default();
+    for (key, tracked, _) in awaited.iter().filter(|(_, tracked, _)| tracked.calling) {
+        spending.take(key, tracked);
+    }
+
+    let (mut due, mut wakes) = (Vec::new(), Vec::new());
+    for &(key, tracked, need) in awaited.iter().filter(|(_, tracked, _)| !tracked.calling) {
+        let last_call = facts.window.last_call(&tracked.pod);
+        let late = last_call.is_some_and(|time| time <= facts.now);
+        let delete = || Action::Delete {
+            grace_seconds: facts.window.grace_seconds(&tracked.pod, facts.now),
+        };
+        let refusal = tracked.refused.as_ref().map(|(refusal, _)| refusal.cause);
+        let deleting = matches!(tracked.last_call, Some(Action::Delete { .. }));
+        let call = match need {
+            Need::Exit(until) => {
+                wakes.push(until);
+                continue;
+            }
+            Need::Unknown => continue,
+            _ if late && deleting => Some((delete(), tracked.retry_at)),
+            _ if late && (need == Need::Completion || refusal.is_some()) => {
+                Some((delete(), facts.now))
+            }
+            Need::Completion => None,
+            _ if tracked.pod.critical && ordinary_left && !late => None,
+            _ if refusal.is_some_and(|cause| cause.is_budget())
+                && tracked.changed
+                && spending.take(key, tracked) =>
+            {
+                Some((Action::Evict, facts.now))
+            }
+            _ => Some((Action::Evict, tracked.retry_at)),
+        };
+        wakes.extend(last_call.filter(|_| !late));
+        match call {
+            Some((action, at)) if at <= facts.now => due.push((tracked.retry_at, key, action)),
+            Some((_, at)) => wakes.push(at),
+            None => {}
+        }
+    }
+    // Pods that have not been tried go first, so that blocked ones cannot crowd them out.
+    due.sort_by_key(|(retry_at, ..)| *retry_at);
+    Next {
+        calls: due
+            .into_iter()
+            .take(room)
+            .map(|(_, key, action)| (key.clone(), action))
+            .collect(),
+        awaited: awaited.len(),
+        wake: wakes.into_iter().min(),
+    }
+}
+
+/// Disruptions that calls are about to spend. A PDB that allows one wakes one pod, not all of them.
+#[derive(Default)]
+struct Spending<'a>(HashMap<(&'a str, &'a str), usize>);
+
+impl<'a> Spending<'a> {
+    /// Whether the pod's eviction is expected to pass beside those taken so far.
+    fn take(&mut self, key: &'a Key, tracked: &'a Tracked) -> bool {
+        match forecast(&tracked.pod, &tracked.budgets) {
+            Forecast::Free => true,
+            Forecast::Refused => false,
+            Forecast::Spends(budget) => {
+                let spent = self.0.entry((&key.namespace, &budget.name)).or_default();
+                *spent += 1;
+                *spent <= budget.allowed()
+            }
+        }
+    }
+}

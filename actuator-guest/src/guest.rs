@@ -1,0 +1,318 @@
+//! Serves one guest: reports its Nodes to the decider, and runs a [`Task`] for each command.
+//!
+//! Tasks run only while the link is up and the view of the Nodes is complete. A gap in the view
+//! pauses them; the end of the link drops their commands.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use decant_proto::v1::{
+    self, Answer, Command, GuestUpdate, NodeIntent, Outcome, Question, Report, answer,
+    command::Action, question,
+};
+use decant_runtime::{
+    http::Condition,
+    k8s::{Event, Gap, Watch},
+    link::{self, Dialer, Message, Session, Subject},
+    telemetry,
+};
+use futures::StreamExt;
+use kube::Client;
+use tokio::{
+    sync::{Mutex, Semaphore, watch},
+    task::JoinSet,
+};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, field::Empty, info_span};
+
+use crate::{
+    cluster::{Cluster, NodeWatch, Nodes},
+    drain::{self, run::Job},
+    metrics::{Counted, GuestState, Metrics},
+    node::Node,
+    service::{Guests, Shown},
+    task::Task,
+};
+
+/// Each answer takes four lists, and a plan may ask about every node at once.
+const PARALLEL_QUESTIONS: usize = 4;
+const MOST_QUESTIONS: usize = 1024;
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What all the guests of this process share.
+#[derive(Clone)]
+pub struct Agent {
+    pub dialer: Dialer,
+    pub metrics: Metrics,
+    pub guests: Guests,
+    pub drain: drain::Settings,
+}
+
+struct Guest {
+    name: String,
+    agent: Agent,
+    cluster: Cluster,
+    nodes: watch::Sender<Nodes>,
+    shown: watch::Sender<Shown>,
+    counted: Counted,
+    session: Option<Session>,
+    running: BTreeMap<String, AbortOnDropHandle<()>>,
+    /// By node, with the name of the evacuation.
+    jobs: BTreeMap<String, (String, Arc<Mutex<Job>>)>,
+    questions: JoinSet<()>,
+    turns: Arc<Semaphore>,
+}
+
+impl Agent {
+    /// Serves the guest `name` until it is dropped. `ready` follows the view of its Nodes.
+    pub async fn serve(self, name: String, client: Client, ready: Option<Condition>) {
+        let mut link = self.dialer.link(Subject::Guest(name.clone()));
+        let watch = Watch::new(client.clone(), "v1", "nodes", None);
+        let mut events = ready.into_iter().fold(watch, Watch::reporting).stream();
+        let nodes = watch::Sender::default();
+        let shown = watch::Sender::new(Shown {
+            link: Some(link.state()),
+            partial: Some(Gap::Listing.to_string()),
+            nodes: Some(nodes.subscribe()),
+            tasks: BTreeMap::new(),
+        });
+        self.guests.show(&name, shown.subscribe());
+        let span = info_span!("guest", guest = name);
+        let mut guest = Guest {
+            name,
+            cluster: Cluster::new(client, self.metrics.clone()),
+            counted: self.metrics.guest(GuestState::Partial),
+            agent: self,
+            nodes,
+            shown,
+            session: None,
+            running: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            questions: JoinSet::new(),
+            turns: Semaphore::new(PARALLEL_QUESTIONS).into(),
+        };
+        let serve = async {
+            loop {
+                tokio::select! {
+                    // A withdrawal must not queue behind a busy guest's Nodes.
+                    biased;
+                    event = link.next() => guest.told(event).await,
+                    Some(event) = events.next() => guest.saw(event).await,
+                }
+            }
+        };
+        serve.instrument(span).await
+    }
+}
+
+impl Guest {
+    fn partial(&self) -> Option<String> {
+        self.shown.borrow().partial.clone()
+    }
+
+    async fn told(&mut self, event: link::Event) {
+        match event {
+            link::Event::Connected(session) => {
+                self.session = Some(session);
+                self.send_view().await;
+            }
+            link::Event::Disconnected => {
+                self.session = None;
+                self.running.clear();
+                self.questions.abort_all();
+                self.shown.send_modify(|shown| shown.tasks.clear());
+            }
+            link::Event::Command(command) => self.commanded(command).await,
+            link::Event::Question(question) => self.asked(question).await,
+            link::Event::VmEvent(_) => {}
+        }
+    }
+
+    async fn saw(&mut self, event: Event<Node>) {
+        match event {
+            Event::Applied(key, node) => self.changed(key.name, Some(node)).await,
+            Event::Deleted(key) | Event::Malformed(key, _) => self.changed(key.name, None).await,
+            Event::Partial(gap) => {
+                self.running.clear();
+                self.counted = self.agent.metrics.guest(GuestState::Partial);
+                self.shown
+                    .send_modify(|shown| shown.partial = Some(gap.to_string()));
+                self.send_view().await;
+            }
+            Event::Complete => {
+                self.counted = self.agent.metrics.guest(GuestState::Complete);
+                self.shown.send_modify(|shown| shown.partial = None);
+                self.send_view().await;
+                let tasks = self.shown.borrow().tasks.clone();
+                for (command, _) in tasks.into_values() {
+                    self.commanded(command).await;
+                }
+            }
+        }
+    }
+
+    async fn send_view(&self) {
+        let Some(session) = &self.session else {
+            return;
+        };
+        let _ = match self.partial() {
+            Some(reason) => session.partial(&reason).await,
+            None => {
+                let nodes = self
+                    .nodes
+                    .borrow()
+                    .values()
+                    .map(|node| node.seen.clone())
+                    .collect();
+                session
+                    .snapshot([Message::Guest(GuestUpdate {
+                        nodes,
+                        ..<_>::default()
+                    })])
+                    .await
+            }
+        };
+    }
+
+    async fn send(&self, message: Message) {
+        if let Some(session) = &self.session {
+            let _ = session.send(message).await;
+        }
+    }
+
+    /// The decider hears of a change before the tasks do, so that no report overtakes its cause.
+    async fn changed(&mut self, name: String, node: Option<Node>) {
+        let seen = node.as_ref().map(|node| &node.seen);
+        let news = self.nodes.borrow().get(&name).map(|node| &node.seen) != seen;
+        if news && self.partial().is_none() {
+            let removed_nodes = seen.is_none().then(|| name.clone()).into_iter().collect();
+            let nodes = seen.into_iter().cloned().collect();
+            self.send(Message::Guest(GuestUpdate {
+                nodes,
+                removed_nodes,
+            }))
+            .await;
+        }
+        if node.is_none() && !self.shown.borrow().tasks.contains_key(&name) {
+            self.jobs.remove(&name);
+        }
+        self.nodes.send_modify(|nodes| {
+            match node {
+                Some(node) => nodes.insert(name, node.into()),
+                None => nodes.remove(&name),
+            };
+        });
+    }
+
+    async fn commanded(&mut self, command: Command) {
+        let key = command.key.clone();
+        self.running.remove(&key);
+        let job = self
+            .jobs
+            .remove(&key)
+            .filter(|(evacuation, _)| *evacuation == command.evacuation);
+        let Some(action) = command.action.clone() else {
+            return self
+                .shown
+                .send_modify(|shown| drop(shown.tasks.remove(&key)));
+        };
+        let blank = Report {
+            key: key.clone(),
+            generation: command.generation,
+            ..<_>::default()
+        };
+        let (report, reported) = watch::channel(blank);
+        self.shown.send_modify(|shown| {
+            shown.tasks.insert(key.clone(), (command.clone(), reported));
+        });
+        let order = match action {
+            Action::Node(order) if order.intent() != NodeIntent::Unspecified => order,
+            _ => {
+                report.send_modify(|report| {
+                    report.set_outcome(Outcome::Refused);
+                    report.message = "the guest actuator knows no such command; upgrade it".into();
+                });
+                let refusal = report.borrow().clone();
+                return self.send(Message::Report(refusal)).await;
+            }
+        };
+        let Some(session) = self.session.clone() else {
+            return;
+        };
+        let job = (order.intent() == NodeIntent::Drain).then(|| {
+            let new = || Mutex::new(Job::new(&order.node, &self.agent.drain, session.now())).into();
+            let job = job.map_or_else(new, |(_, job)| job);
+            self.jobs
+                .insert(key.clone(), (command.evacuation.clone(), Arc::clone(&job)));
+            job
+        });
+        if self.partial().is_some() {
+            return;
+        }
+
+        let intent = format!("{:?}", order.intent()).to_lowercase();
+        let span = info_span!(
+            parent: None, "task", otel.name = intent, guest = self.name, node = order.node,
+            evacuation = command.evacuation, trace_id = Empty,
+        );
+        telemetry::set_parent(&span, &command.traceparent);
+        let (closed, nodes) = (
+            session.closed(),
+            NodeWatch::new(self.nodes.subscribe(), &order.node),
+        );
+        let task = Task {
+            command: order,
+            cluster: self.cluster.clone(),
+            nodes,
+            session,
+            job,
+            report,
+        };
+        let run = async move {
+            tokio::select! {
+                biased;
+                () = closed.cancelled() => {}
+                () = task.run() => {}
+            }
+        };
+        self.running.insert(
+            key,
+            AbortOnDropHandle::new(tokio::spawn(run.instrument(span))),
+        );
+    }
+
+    async fn asked(&mut self, Question { id, subject }: Question) {
+        let answer = move |result: Result<v1::DrainProgress, String>| {
+            let result = Some(result.map_or_else(answer::Result::Error, answer::Result::Drain));
+            Message::Answer(Answer { id, result })
+        };
+        while self.questions.try_join_next().is_some() {}
+        let node = match (subject, self.partial()) {
+            (_, Some(partial)) => Err(format!("the view of the guest is incomplete: {partial}")),
+            _ if self.questions.len() >= MOST_QUESTIONS => Err("too many questions at once".into()),
+            (Some(question::Subject::Drain(name)), None) => self
+                .nodes
+                .borrow()
+                .get(&name)
+                .cloned()
+                .ok_or(format!("the guest has no Node {name}")),
+            _ => Err("the guest actuator knows no such question".into()),
+        };
+        let (node, session) = match (node, self.session.clone()) {
+            (Ok(node), Some(session)) => (node, session),
+            (Err(error), _) => return self.send(answer(Err(error))).await,
+            (_, None) => return,
+        };
+        let (cluster, settings) = (self.cluster.clone(), self.agent.drain.clone());
+        let turns = self.turns.clone();
+        let look = async move {
+            let look = async {
+                let _turn = turns.acquire().await;
+                drain::run::preview(&cluster, &node, &settings, session.now()).await
+            };
+            let result = tokio::time::timeout(QUESTION_TIMEOUT, look).await;
+            let late = |_| Err("the guest's API server did not answer in time".into());
+            let _ = session.send(answer(result.unwrap_or_else(late))).await;
+        };
+        self.questions.spawn(look.in_current_span());
+    }
+}
