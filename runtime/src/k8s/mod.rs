@@ -64,6 +64,19 @@ pub fn client_from(mut config: Config) -> kube::Result<Client> {
     Client::try_from(config)
 }
 
+/// The URL path of a kind's objects, in one namespace or all.
+pub fn path(api_version: &str, plural: &str, namespace: Option<&str>) -> String {
+    let root = if api_version.contains('/') {
+        "apis"
+    } else {
+        "api"
+    };
+    let scope = namespace
+        .map(|name| format!("namespaces/{name}/"))
+        .unwrap_or_default();
+    format!("/{root}/{api_version}/{scope}{plural}")
+}
+
 /// Gives a request [`CALL_TIMEOUT`]. A write that timed out may still have been made.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     call_within(CALL_TIMEOUT, request).await

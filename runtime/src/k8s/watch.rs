@@ -110,18 +110,9 @@ pub struct Watch {
 impl Watch {
     /// Objects such as (`kubevirt.io/v1`, `virtualmachines`) or (`v1`, `pods`), in one namespace or all.
     pub fn new(client: Client, api_version: &str, plural: &str, namespace: Option<&str>) -> Self {
-        let root = if api_version.contains('/') {
-            "apis"
-        } else {
-            "api"
-        };
-        let scope = namespace
-            .map(|name| format!("namespaces/{name}/"))
-            .unwrap_or_default();
-        let path = format!("/{root}/{api_version}/{scope}{plural}");
         Self {
             client,
-            path,
+            path: super::path(api_version, plural, namespace),
             labels: None,
             fields: None,
             optional: false,
