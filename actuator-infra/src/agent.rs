@@ -1,0 +1,186 @@
+//! The one loop that owns the view and the commands. It passes each change on as it comes, and
+//! waits for nothing but the link.
+
+use std::collections::HashSet;
+
+use decant_proto::v1::{Command, Outcome, Report, command::Action};
+use decant_runtime::{
+    http::Metrics,
+    k8s::Key,
+    link::{Event, Link, Message, Session},
+};
+use futures::StreamExt;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::mpsc;
+
+use crate::{
+    api::Api,
+    command::Commands,
+    errands::Errands,
+    feed::{Change, Changes},
+    service::Inquiry,
+    view::{self, News, View},
+};
+
+pub struct Agent {
+    view: View,
+    commands: Commands,
+    errands: Errands,
+    session: Option<Session>,
+    /// The limitations that have been logged.
+    said: HashSet<String>,
+    gauges: Gauges,
+}
+
+struct Gauges {
+    vms: Gauge,
+    commands: Gauge,
+    complete: Gauge,
+}
+
+impl Agent {
+    pub fn new(view: View, client: kube::Client, metrics: &Metrics) -> Self {
+        let api = Api::new(client.clone(), metrics);
+        let gauge = |name, help| metrics.register(name, help, Gauge::default());
+        Self {
+            view,
+            commands: Commands::new(api.clone()),
+            errands: Errands::new(api, client),
+            session: None,
+            said: HashSet::new(),
+            gauges: Gauges {
+                vms: gauge("infra_vms", "VMs in view, Decant's or not"),
+                commands: gauge("infra_commands", "VMs that have a command"),
+                complete: gauge("infra_view_complete", "1 while the view has no gap"),
+            },
+        }
+    }
+
+    pub async fn run(
+        mut self,
+        mut link: Link,
+        mut changes: Changes,
+        mut inquiries: mpsc::Receiver<Inquiry>,
+    ) {
+        loop {
+            tokio::select! {
+                // The link first, so that a withdrawal never waits behind a burst of changes.
+                biased;
+                event = link.next() => self.hear(event).await,
+                report = self.commands.next() => {
+                    if let Some(report) = report {
+                        self.send(Message::Report(report)).await;
+                    }
+                }
+                Some(inquiry) = inquiries.recv() => inquiry.answer(&self.view, &self.commands),
+                Some(change) = changes.next() => {
+                    // Its run strategy and requests matter to a command, and not to the decider.
+                    if let Change::Vm(key, _) = &change {
+                        self.commands.wake(key);
+                    }
+                    self.view.apply(change);
+                }
+            }
+            self.publish().await;
+            self.commands.start(&self.view);
+            self.gauges.vms.set(self.view.vm_count() as i64);
+            self.gauges.commands.set(self.view.command_count() as i64);
+            self.gauges
+                .complete
+                .set(self.view.partial().is_none().into());
+        }
+    }
+
+    async fn hear(&mut self, event: Event) {
+        match event {
+            Event::Connected(session) => {
+                self.session = Some(session);
+                self.view.overhaul();
+            }
+            Event::Disconnected => {
+                self.session = None;
+                self.commands.clear();
+                self.view.clear_commands();
+            }
+            Event::Command(command) => self.obey(command).await,
+            Event::Question(question) => {
+                if let Some(session) = &self.session {
+                    self.errands.answer(question, &self.view, session.clone());
+                }
+            }
+            Event::VmEvent(event) => self.errands.record(event, &self.view),
+        }
+    }
+
+    async fn obey(&mut self, command: Command) {
+        let (namespace, name) = command.key.split_once('/').unwrap_or_default();
+        let key = Key {
+            namespace: namespace.into(),
+            name: name.into(),
+        };
+        let host = match &command.action {
+            Some(Action::Vm(action)) if action.vm == Some(view::name(&key)) => {
+                Some(action.host.clone())
+            }
+            Some(_) => {
+                let refusal = Report {
+                    key: command.key.clone(),
+                    generation: command.generation,
+                    outcome: Outcome::Refused.into(),
+                    message: "the command is not about the VM of its key".into(),
+                    drain: None,
+                };
+                self.send(Message::Report(refusal)).await;
+                None
+            }
+            None => None,
+        };
+        self.commands.set(&key, host.is_some().then_some(command));
+        self.view.set_commanded(&key, host);
+    }
+
+    /// Tells the decider what has changed before any report that follows from it.
+    async fn publish(&mut self) {
+        let Some(news) = self.view.news() else { return };
+        if !matches!(&news, News::Update(update) if update.cluster.is_none()) {
+            self.mention_limitations();
+        }
+        match (news, &self.session) {
+            (News::Update(update), _) => {
+                let names = update
+                    .vms
+                    .iter()
+                    .flat_map(|vm| &vm.name)
+                    .chain(&update.removed_vms);
+                names.for_each(|name| self.commands.wake(&view::key(name.clone())));
+                self.send(Message::Infra(update)).await;
+            }
+            (News::Partial(reason), Some(session)) => {
+                self.commands.pause();
+                let _ = session.partial(&reason).await;
+            }
+            (News::Snapshot, Some(session)) => {
+                let _ = session
+                    .snapshot(self.view.snapshot().map(Message::Infra))
+                    .await;
+                self.commands.resume(session.closed());
+            }
+            (_, None) => {}
+        }
+    }
+
+    fn mention_limitations(&mut self) {
+        for line in &self.view.cluster().limitations {
+            if self.said.insert(line.clone()) {
+                tracing::info!("{line}");
+            }
+        }
+    }
+
+    /// A session that has closed is followed by `Disconnected`, so its errors need no handling.
+    async fn send(&self, message: Message) {
+        if let Some(session) = &self.session {
+            let _ = session.send(message).await;
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Carries out the decider's commands, by repeating an [`Attempt`] whenever its VM changes.
+//!
+//! A VM has at most one attempt under way, whatever becomes of its command. An attempt starts no
+//! further call once its command is replaced or withdrawn, the link is lost or the view has a gap.
+
+mod attempt;
+mod guards;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
+
+use decant_proto::v1::{self, Command, Outcome, Report, VmCommand, command::Action};
+use decant_runtime::{backoff::Backoff, k8s::Key, telemetry, text};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use self::attempt::{Attempt, Memory, Verdict};
+use crate::{api::Api, view::View};
+
+/// Each holds a connection. Far above KubeVirt's slots, so that slow calls rarely hold up others.
+const MAX_ATTEMPTS: usize = 64;
+/// Starts short, since the usual cause is a resourceVersion that has just moved.
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(10));
+
+pub struct Commands {
+    api: Api,
+    slots: HashMap<Key, Slot>,
+    /// The VMs that are due and have no attempt under way, each once.
+    queue: VecDeque<Key>,
+    attempts: JoinSet<(Attempt, Verdict)>,
+    timers: JoinSet<Key>,
+    /// The parent of every attempt's permit. `None` while nothing may be done.
+    permit: Option<CancellationToken>,
+}
+
+/// Kept for as long as the VM exists, for the sake of its memory.
+#[derive(Default)]
+struct Slot {
+    task: Option<Task>,
+    memory: Memory,
+    /// The permit of the attempt under way.
+    running: Option<CancellationToken>,
+    due: bool,
+}
+
+struct Task {
+    command: Command,
+    report: Option<Report>,
+    backoff: Backoff,
+    timer: Option<AbortHandle>,
+}
+
+impl Task {
+    fn action(&self) -> Option<&VmCommand> {
+        match &self.command.action {
+            Some(Action::Vm(action)) => Some(action),
+            _ => None,
+        }
+    }
+}
+
+impl Commands {
+    pub fn new(api: Api) -> Self {
+        Self {
+            api,
+            slots: HashMap::new(),
+            queue: VecDeque::new(),
+            attempts: JoinSet::new(),
+            timers: JoinSet::new(),
+            permit: None,
+        }
+    }
+
+    /// Replaces a VM's command, or withdraws it.
+    pub fn set(&mut self, key: &Key, command: Option<Command>) {
+        let slot = self.slots.entry(key.clone()).or_default();
+        slot.running.iter().for_each(CancellationToken::cancel);
+        slot.task = command.map(|command| Task {
+            command,
+            report: None,
+            backoff: RETRY,
+            timer: None,
+        });
+        self.wake(key);
+    }
+
+    /// Has a VM's command looked at again.
+    pub fn wake(&mut self, key: &Key) {
+        if let Some(slot) = self.slots.get_mut(key)
+            && !std::mem::replace(&mut slot.due, true)
+            && slot.running.is_none()
+        {
+            self.queue.push_back(key.clone());
+        }
+    }
+
+    /// Lets calls be made until `session` is cancelled, or [`Self::pause`] is called.
+    pub fn resume(&mut self, session: CancellationToken) {
+        self.pause();
+        self.permit = Some(session);
+        for key in self.slots.keys().cloned().collect::<Vec<_>>() {
+            self.wake(&key);
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.permit
+            .take()
+            .iter()
+            .for_each(CancellationToken::cancel);
+    }
+
+    /// Drops every command.
+    pub fn clear(&mut self) {
+        self.pause();
+        self.slots.values_mut().for_each(|slot| slot.task = None);
+    }
+
+    /// Starts the attempts that are due.
+    pub fn start(&mut self, view: &View) {
+        let Some(permit) = &self.permit else { return };
+        while self.attempts.len() < MAX_ATTEMPTS
+            && let Some(key) = self.queue.pop_front()
+            && let Some(slot) = self.slots.get_mut(&key)
+        {
+            slot.due = false;
+            let Some((task, command)) = slot.task.as_ref().and_then(|t| Some((t, t.action()?)))
+            else {
+                if view.entry(&key).is_none() {
+                    self.slots.remove(&key);
+                }
+                continue;
+            };
+            let name = command
+                .intent()
+                .as_str_name()
+                .trim_start_matches("VM_INTENT_")
+                .to_lowercase();
+            let span = telemetry::span(&name, &task.command.traceparent);
+            let mut attempt = Attempt {
+                api: self
+                    .api
+                    .until(slot.running.insert(permit.child_token()).clone()),
+                command: command.clone(),
+                seen: view.entry(&key).cloned().unwrap_or_default(),
+                memory: slot.memory.clone(),
+                key,
+            };
+            let run = async move {
+                let verdict = attempt.run().await;
+                (attempt, verdict)
+            };
+            self.attempts.spawn(run.instrument(span));
+        }
+    }
+
+    /// Waits for an attempt or a retry delay to end, and returns a report if it has changed.
+    /// Cancel safe. Call [`Self::start`] afterwards.
+    pub async fn next(&mut self) -> Option<Report> {
+        tokio::select! {
+            Some(ended) = self.attempts.join_next() => match ended {
+                Ok((attempt, verdict)) => self.finish(attempt, verdict),
+                // What it did is unknown. Starting afresh is always safe.
+                Err(error) => std::panic::resume_unwind(error.try_into_panic().ok()?),
+            },
+            Some(rang) = self.timers.join_next() => {
+                self.wake(&rang.ok()?);
+                None
+            }
+            else => std::future::pending().await,
+        }
+    }
+
+    fn finish(&mut self, Attempt { key, memory, .. }: Attempt, verdict: Verdict) -> Option<Report> {
+        let slot = self.slots.get_mut(&key)?;
+        slot.memory = memory;
+        let revoked = slot.running.take()?.is_cancelled();
+        if slot.due {
+            self.queue.push_back(key.clone());
+        }
+        let task = slot.task.as_mut().filter(|_| !revoked)?;
+        task.timer.take().iter().for_each(AbortHandle::abort);
+        if verdict.retry {
+            let (delay, key) = (tokio::time::sleep(task.backoff.delay()), key.clone());
+            task.timer = Some(self.timers.spawn(async move {
+                delay.await;
+                key
+            }));
+        } else {
+            task.backoff.reset();
+        }
+        let report = Report {
+            key: task.command.key.clone(),
+            generation: task.command.generation,
+            outcome: verdict.outcome.into(),
+            message: text::line(&verdict.message),
+            drain: None,
+        };
+        if task.report.as_ref() == Some(&report) {
+            return None;
+        }
+        if matches!(verdict.outcome, Outcome::Retrying | Outcome::Refused) {
+            let Command {
+                evacuation,
+                traceparent,
+                ..
+            } = &task.command;
+            telemetry::span("report", traceparent).in_scope(|| {
+                tracing::warn!(vm = %key, evacuation, outcome = ?verdict.outcome, "{}", report.message);
+            });
+        }
+        Some(task.report.insert(report).clone())
+    }
+
+    pub fn has(&self, key: &Key) -> bool {
+        self.slots.get(key).is_some_and(|slot| slot.task.is_some())
+    }
+
+    pub fn describe(&self) -> Vec<v1::Task> {
+        let mut tasks: Vec<_> = self
+            .slots
+            .values()
+            .filter_map(|slot| slot.task.as_ref())
+            .collect();
+        tasks.sort_by_key(|task| &task.command.key);
+        let describe = |task: &Task| v1::Task {
+            command: Some(task.command.clone()),
+            report: task.report.clone(),
+        };
+        tasks.into_iter().map(describe).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

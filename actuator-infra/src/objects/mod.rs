@@ -1,0 +1,52 @@
+//! The Kubernetes objects that the actuator reads, cut down to the fields that it uses.
+//!
+//! Each type decodes from the whole object. Decoding is lenient: an absent field is an empty one.
+
+mod cluster;
+mod identity;
+mod migration;
+mod quantity;
+mod storage;
+mod vm;
+mod vmi;
+
+#[cfg(test)]
+pub mod fixtures;
+
+use serde::{Deserialize, de::IgnoredAny};
+
+pub use self::{
+    cluster::{Host, KubeVirt, Taint},
+    identity::Identity,
+    migration::Migration,
+    quantity::Bytes,
+    storage::{Claim, DataVolume, Volume},
+    vm::{Disk, DiskTemplate, Vm},
+    vmi::Vmi,
+};
+
+/// The metadata of any kind.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Meta {
+    uid: String,
+    resource_version: String,
+    deletion_timestamp: Option<IgnoredAny>,
+    labels: identity::Labels,
+    annotations: identity::Annotations,
+    owner_references: Vec<OwnerReference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct OwnerReference {
+    kind: String,
+    uid: String,
+}
+
+/// A field that only names another object.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Named {
+    name: String,
+}

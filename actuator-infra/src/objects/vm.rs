@@ -1,0 +1,315 @@
+//! A VirtualMachine: whether it is meant to run, and what its next VMI would need.
+
+use decant_runtime::k8s::Key;
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{Bytes, Identity, Meta, Named, Vmi, storage::DataVolumeSpec};
+use crate::way_back::Placement;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Object")]
+pub struct Vm {
+    pub uid: String,
+    pub identity: Identity,
+    strategy: RunStrategy,
+    deleting: bool,
+    /// A stop is queued, with no start behind it.
+    pub stop_requested: bool,
+    pub start_requested: bool,
+    /// It has CAPK's label `vm-is-terminal`.
+    pub terminal: bool,
+    /// The name of the root disk, if a restart would wipe it.
+    pub ephemeral_root: Option<String>,
+    pub placement: Placement,
+    pub disks: Box<[Disk]>,
+}
+
+/// A disk that lives in a PersistentVolumeClaim.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disk {
+    pub claim: String,
+    /// How KubeVirt would make the claim again.
+    pub template: Option<DiskTemplate>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskTemplate {
+    /// The golden image that is cloned. Its namespace is empty when it is the VM's.
+    pub image: Option<Key>,
+    pub size: Bytes,
+    pub class: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+enum RunStrategy {
+    Always,
+    RerunOnFailure,
+    Manual,
+    Once,
+    Halted,
+    /// One that is not known to start a VM again.
+    #[serde(other)]
+    Other,
+}
+
+impl Vm {
+    pub fn owns(&self, vmi: &Vmi) -> bool {
+        vmi.owner.as_ref() == Some(&self.uid)
+    }
+
+    /// Someone wants it down.
+    pub fn is_stopping(&self) -> bool {
+        let halted = matches!(self.strategy, RunStrategy::Halted | RunStrategy::Other);
+        self.deleting || self.stop_requested || halted
+    }
+
+    /// Whether KubeVirt waits for a `start` once the VMI has been deleted.
+    pub fn needs_start(&self) -> bool {
+        matches!(
+            self.strategy,
+            RunStrategy::Manual | RunStrategy::RerunOnFailure
+        )
+    }
+
+    /// Whether KubeVirt replaces a VMI that has ended by itself.
+    pub fn reruns(&self, vmi: &Vmi) -> bool {
+        self.strategy == RunStrategy::Always
+            || (self.strategy == RunStrategy::RerunOnFailure && !vmi.succeeded)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object {
+    metadata: Meta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    running: Option<bool>,
+    run_strategy: Option<RunStrategy>,
+    template: Template,
+    data_volume_templates: Vec<DataVolumeTemplate>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Template {
+    metadata: Option<Meta>,
+    spec: TemplateSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct TemplateSpec {
+    eviction_strategy: Option<String>,
+    hostname: String,
+    domain: Domain,
+    volumes: Vec<Volume>,
+    #[serde(flatten)]
+    placement: Placement,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Domain {
+    devices: Devices,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Devices {
+    disks: Vec<Device>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Device {
+    name: String,
+    boot_order: Option<u32>,
+    cdrom: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    name: String,
+    container_disk: Option<IgnoredAny>,
+    empty_disk: Option<IgnoredAny>,
+    ephemeral: Option<Box<Volume>>,
+    data_volume: Option<Named>,
+    persistent_volume_claim: Option<ClaimSource>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ClaimSource {
+    claim_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DataVolumeTemplate {
+    metadata: Option<Named>,
+    spec: DataVolumeSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    state_change_requests: Vec<Request>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Request {
+    action: String,
+}
+
+impl Volume {
+    fn claim(&self) -> Option<&String> {
+        (self.data_volume.as_ref().map(|volume| &volume.name))
+            .or(self
+                .persistent_volume_claim
+                .as_ref()
+                .map(|claim| &claim.claim_name))
+            .or_else(|| self.ephemeral.as_ref()?.claim())
+    }
+
+    fn is_ephemeral(&self) -> bool {
+        self.container_disk.is_some() || self.empty_disk.is_some() || self.ephemeral.is_some()
+    }
+}
+
+impl TemplateSpec {
+    /// The first disk in boot order that could hold a system. A CD-ROM keeps no state, and
+    /// KubeVirt appends a disk for each volume that has none.
+    fn root(&self) -> Option<&Volume> {
+        let devices = &self.domain.devices.disks;
+        (self.volumes.iter())
+            .filter(|volume| volume.is_ephemeral() || volume.claim().is_some())
+            .filter_map(|volume| {
+                let found = devices
+                    .iter()
+                    .enumerate()
+                    .find(|(_, d)| d.name == volume.name);
+                let rank = match found {
+                    Some((_, device)) if device.cdrom.is_some() => return None,
+                    Some((index, device)) => (device.boot_order.unwrap_or(u32::MAX), index),
+                    None => (u32::MAX, usize::MAX),
+                };
+                Some((rank, volume))
+            })
+            .min_by_key(|(rank, _)| *rank)
+            .map(|(_, volume)| volume)
+    }
+}
+
+impl From<Object> for Vm {
+    fn from(
+        Object {
+            metadata,
+            spec,
+            status,
+        }: Object,
+    ) -> Self {
+        let requested = |action| {
+            status
+                .state_change_requests
+                .iter()
+                .any(|r| r.action == action)
+        };
+        let template = spec.template.spec;
+        let disk = |claim: &String| Disk {
+            claim: claim.clone(),
+            template: (spec.data_volume_templates.iter())
+                .find(|template| template.metadata.as_ref().is_some_and(|m| m.name == *claim))
+                .map(|template| template.spec.template()),
+        };
+        let root = template.root().filter(|root| root.is_ephemeral());
+        Self {
+            strategy: spec.run_strategy.unwrap_or(match spec.running {
+                Some(true) => RunStrategy::Always,
+                _ => RunStrategy::Halted,
+            }),
+            deleting: metadata.deletion_timestamp.is_some(),
+            stop_requested: requested("Stop") && !requested("Start"),
+            start_requested: requested("Start"),
+            terminal: metadata.labels.terminal.is_some(),
+            ephemeral_root: root.map(|root| root.name.clone()),
+            disks: template
+                .volumes
+                .iter()
+                .filter_map(Volume::claim)
+                .map(disk)
+                .collect(),
+            identity: Identity::new(
+                &spec.template.metadata.unwrap_or_default(),
+                template.eviction_strategy.as_deref(),
+                template.hostname,
+            ),
+            placement: template.placement,
+            uid: metadata.uid,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use crate::objects::fixtures::{vm, vm_with};
+
+    #[test]
+    fn a_vm_that_someone_wants_down_is_stopping_and_one_being_restarted_is_not() {
+        let requests = |actions: &[&str]| {
+            let requests: Vec<_> = actions.iter().map(|a| json!({"action": a})).collect();
+            json!({"status": {"stateChangeRequests": requests}})
+        };
+        let cases = [
+            (json!({}), false),
+            (
+                json!({"spec": {"runStrategy": null, "running": true}}),
+                false,
+            ),
+            (requests(&["Stop", "Start"]), false),
+            (requests(&["Stop"]), true),
+            (json!({"spec": {"runStrategy": "Halted"}}), true),
+            (json!({"spec": {"runStrategy": "WaitAsReceiver"}}), true),
+            (json!({"spec": {"runStrategy": null}}), true),
+            (
+                json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}),
+                true,
+            ),
+        ];
+        for (change, stopping) in cases {
+            assert_eq!(vm(change.clone()).is_stopping(), stopping, "{change}");
+        }
+    }
+
+    #[test]
+    fn the_root_disk_is_the_first_to_boot() {
+        let root = |disks: Value| {
+            let volumes = json!([
+                {"name": "init", "cloudInitNoCloud": {}},
+                {"name": "image", "containerDisk": {"image": "os"}},
+                {"name": "data", "dataVolume": {"name": "d"}},
+            ]);
+            vm_with(json!({"volumes": volumes, "domain": {"devices": {"disks": disks}}}))
+                .ephemeral_root
+        };
+        assert_eq!(root(json!([])).unwrap(), "image");
+        assert_eq!(root(json!([{"name": "data"}, {"name": "image"}])), None);
+        assert_eq!(
+            root(json!([{"name": "image"}, {"name": "data", "bootOrder": 1}])),
+            None
+        );
+        assert_eq!(
+            root(json!([{"name": "image", "cdrom": {}}, {"name": "data"}])),
+            None
+        );
+    }
+}

@@ -1,0 +1,247 @@
+use decant_proto::v1::Owner;
+use decant_runtime::k8s::Gap;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    feed::Kind,
+    objects::fixtures::{decode, host, key, migration, vm, vm_with, vmi},
+};
+
+fn source(kind: Kind) -> Source {
+    Source {
+        kind,
+        namespace: None,
+    }
+}
+
+impl View {
+    /// A complete view of an empty cluster, with flags that say 9 and 3.
+    pub fn complete() -> Self {
+        use Kind::*;
+        let sources = [
+            Vmi, Vm, Migration, Host, KubeVirt, Claim, DataVolume, Volume,
+        ]
+        .map(source);
+        let mut view = Self::new(
+            sources.to_vec(),
+            Limits {
+                per_cluster: 9,
+                per_host: 3,
+            },
+        );
+        for source in sources {
+            view.apply(Change::Source(source, None));
+        }
+        assert_eq!(view.news(), Some(News::Snapshot));
+        view
+    }
+
+    fn hear(&mut self, change: Change) -> Option<News> {
+        self.apply(change);
+        self.news()
+    }
+
+    fn update(&mut self, change: Change) -> InfraUpdate {
+        match self.hear(change) {
+            Some(News::Update(update)) => update,
+            news => panic!("expected an update, got {news:?}"),
+        }
+    }
+}
+
+fn set_vmi(change: Value) -> Change {
+    Change::Vmi(key("w"), Some(vmi(change).into()))
+}
+
+fn set_vm(change: Value) -> Change {
+    Change::Vm(key("w"), Some(vm(change).into()))
+}
+
+fn set_host(name: &str, change: Value) -> Change {
+    Change::Host(
+        Key {
+            name: name.into(),
+            ..Key::default()
+        },
+        Some(host(name, change).1),
+    )
+}
+
+#[test]
+fn a_mark_is_passed_on_at_once_with_its_way_back_and_noise_is_not() {
+    let mut view = View::complete();
+    view.hear(set_vm(json!({})));
+    let unmarked = view.update(set_vmi(json!({"status": {"evacuationNodeName": null}})));
+    assert_eq!(unmarked.vms[0].way_back, None);
+    let marked = view.update(set_vmi(json!({}))).vms.remove(0);
+    assert_eq!(
+        (marked.owner(), marked.guest.as_str()),
+        (Owner::Active, "ns/blue")
+    );
+    assert_eq!(
+        marked.way_back.unwrap().no_other_host,
+        "there is no other host"
+    );
+    assert_eq!(
+        view.hear(set_vmi(json!({"metadata": {"resourceVersion": "8"}}))),
+        None
+    );
+}
+
+#[test]
+fn a_vm_is_removed_only_when_neither_it_nor_its_vmi_is_left() {
+    let mut view = View::complete();
+    view.hear(set_vm(json!({})));
+    view.hear(set_vmi(json!({})));
+    let between = view.update(Change::Vmi(key("w"), None)).vms.remove(0);
+    assert_eq!((between.vmi, between.guest.as_str()), (None, "ns/blue"));
+    assert_eq!(
+        view.update(Change::Vm(key("w"), None)).removed_vms,
+        [name(&key("w"))]
+    );
+    assert_eq!(view.vm_count(), 0);
+}
+
+#[test]
+fn a_vmi_without_a_vm_is_told_from_one_whose_vm_has_gone() {
+    let mut view = View::complete();
+    assert_eq!(
+        view.update(set_vmi(json!({}))).vms[0].owner(),
+        Owner::Stopping
+    );
+    let standalone = json!({"metadata": {"ownerReferences": null}});
+    assert_eq!(view.update(set_vmi(standalone)).vms[0].owner(), Owner::None);
+}
+
+#[test]
+fn a_stop_is_remembered_until_the_vm_runs_again() {
+    let mut view = View::complete();
+    let manual = |requests: Value| {
+        set_vm(
+            json!({"spec": {"runStrategy": "Manual"}, "status": {"stateChangeRequests": requests}}),
+        )
+    };
+    view.hear(set_vmi(json!({})));
+    view.hear(manual(json!([{"action": "Stop"}])));
+    view.hear(manual(json!([])));
+    assert_eq!(
+        view.update(Change::Vmi(key("w"), None)).vms[0].owner(),
+        Owner::Stopping
+    );
+    let again = view.update(set_vmi(json!({"metadata": {"uid": "vmi-2"}})));
+    assert_eq!(again.vms[0].owner(), Owner::Active);
+}
+
+#[test]
+fn a_vmim_is_listed_with_the_vmi_that_it_names() {
+    let mut view = View::complete();
+    assert_eq!(
+        view.hear(Change::Migration(key("m"), Some(migration(json!({}))))),
+        None
+    );
+    assert_eq!(
+        view.update(set_vmi(json!({}))).vms[0].migrations[0].name,
+        "m"
+    );
+    assert_eq!(
+        view.update(Change::Migration(key("m"), None)).vms[0].migrations,
+        []
+    );
+}
+
+#[test]
+fn a_gap_is_told_at_once_and_ends_with_a_snapshot_in_parts() {
+    let mut view = View::complete();
+    let gap = view.hear(Change::Source(source(Kind::Vmi), Some(Gap::NotInstalled)));
+    assert!(matches!(gap, Some(News::Partial(why)) if why.contains("install KubeVirt")));
+    for n in 0..1200 {
+        assert_eq!(
+            view.hear(Change::Vmi(
+                key(&n.to_string()),
+                Some(vmi(json!({})).into())
+            )),
+            None
+        );
+    }
+    assert_eq!(
+        view.hear(Change::Source(source(Kind::Vmi), None)),
+        Some(News::Snapshot)
+    );
+    assert_eq!(
+        view.snapshot()
+            .map(|part| part.vms.len())
+            .collect::<Vec<_>>(),
+        [0, 500, 500, 200]
+    );
+}
+
+#[test]
+fn without_the_right_to_read_hosts_none_are_reported_and_the_cost_is_named() {
+    let mut view = View::complete();
+    assert!(
+        view.update(set_host("h1", json!({"spec": {"unschedulable": true}})))
+            .hosts[0]
+            .cordoned
+    );
+    let forbidden = Change::Source(source(Kind::Host), Some(Gap::Forbidden("no".into())));
+    assert_eq!(view.hear(forbidden), Some(News::Snapshot));
+    assert_eq!(view.describe_hosts(), []);
+    assert!(view.cluster().limitations[0].contains("cordons are not seen"));
+}
+
+#[test]
+fn limits_come_from_kubevirts_cr_and_only_without_it_from_the_flags() {
+    let mut view = View::complete();
+    let limits =
+        |cluster: &InfraCluster| (cluster.migrations_per_cluster, cluster.migrations_per_host);
+    assert_eq!(limits(view.cluster()), (9, 3));
+    let migrations = json!({"parallelMigrationsPerCluster": 20});
+    let kubevirt = decode(json!({"spec": {"configuration": {"migrations": migrations}}}));
+    assert_eq!(
+        limits(
+            &view
+                .update(Change::KubeVirt(Some(kubevirt)))
+                .cluster
+                .unwrap()
+        ),
+        (20, 2)
+    );
+}
+
+#[test]
+fn the_way_back_follows_hosts_and_disks_and_waits_for_a_failed_read() {
+    let mut view = View::complete();
+    let volumes = json!([{"name": "a", "persistentVolumeClaim": {"claimName": "root"}}]);
+    view.hear(Change::Vm(
+        key("w"),
+        Some(vm_with(json!({"volumes": volumes})).into()),
+    ));
+    let claims = |gap| Change::Source(source(Kind::Claim), gap);
+    assert_eq!(
+        view.hear(claims(Some(Gap::Unreachable("down".into())))),
+        None
+    );
+    assert_eq!(view.update(set_vmi(json!({}))).vms[0].way_back, None);
+
+    let mut way_back = |change| view.update(change).vms.remove(0).way_back.unwrap();
+    assert_eq!(way_back(claims(None)).disk_problems.len(), 1);
+    assert_eq!(
+        way_back(Change::Claim(key("root"), Some(decode(json!({}))))).disk_problems,
+        []
+    );
+    assert_eq!(way_back(set_host("h2", json!({}))), WayBack::default());
+}
+
+#[test]
+fn a_pinned_vm_stays_pinned_while_its_command_waits_for_the_next_vmi() {
+    let mut view = View::complete();
+    view.hear(set_host("h1", json!({})));
+    let pinned = vm_with(json!({"nodeSelector": {"kubernetes.io/hostname": "h1"}}));
+    view.hear(Change::Vm(key("w"), Some(pinned.into())));
+    view.set_commanded(&key("w"), Some("h1".into()));
+    let Some(News::Update(update)) = view.news() else {
+        panic!("no update")
+    };
+    assert_ne!(update.vms[0].way_back.as_ref().unwrap().pinned, "");
+}

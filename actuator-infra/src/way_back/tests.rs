@@ -1,0 +1,215 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::objects::fixtures::{decode, host, key, vm, vm_with, vmi};
+
+fn way_back(vm: &Vm, hosts: Option<&Hosts>, storage: &Reads) -> WayBack {
+    check(
+        &Subject {
+            key: &key("w"),
+            vm,
+            vmi: None,
+            host: "h1",
+        },
+        hosts,
+        storage,
+    )
+}
+
+/// `h1` with a GPU, and `h2` as given.
+fn hosts(h2: Value) -> Hosts {
+    [
+        host("h1", json!({"metadata": {"labels": {"gpu": "yes"}}})),
+        host("h2", h2),
+    ]
+    .into()
+}
+
+fn only(name: &str) -> Value {
+    let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [name]});
+    json!({"nodeSelectorTerms": [{"matchExpressions": [term]}]})
+}
+
+#[test]
+fn a_selector_that_only_its_host_meets_pins_a_vm() {
+    let vm = vm_with(json!({"nodeSelector": {"gpu": "yes"}}));
+    let found = way_back(&vm, Some(&hosts(json!({}))), &Reads::default());
+    assert_eq!(found.pinned, "only h1 is allowed by its node selector");
+    let second = hosts(json!({"metadata": {"labels": {"gpu": "yes"}}}));
+    assert_eq!(
+        way_back(&vm, Some(&second), &Reads::default()),
+        WayBack::default()
+    );
+}
+
+#[test]
+fn a_host_that_is_unavailable_for_now_gives_a_warning_and_no_pin() {
+    let cases = [
+        (json!({"spec": {"unschedulable": true}}), "1 cordoned"),
+        (
+            json!({"spec": {"taints": [{"key": "a", "effect": "NoSchedule"}]}}),
+            "1 with a taint",
+        ),
+        (
+            json!({"metadata": {"labels": {RUNS_VMS: "false"}}}),
+            "1 not schedulable for KubeVirt",
+        ),
+    ];
+    for (h2, cause) in cases {
+        let found = way_back(&vm(json!({})), Some(&hosts(h2)), &Reads::default());
+        assert!(found.no_other_host.contains(cause), "{found:?}");
+        assert_eq!(found.pinned, "");
+    }
+}
+
+#[test]
+fn without_the_hosts_only_a_vm_that_names_its_host_is_pinned() {
+    let pinned = |spec| way_back(&vm_with(spec), None, &Reads::default()).pinned;
+    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": only("h1")});
+    assert_eq!(
+        pinned(json!({"affinity": {"nodeAffinity": required}})),
+        "only h1 is allowed by its node affinity"
+    );
+    assert_eq!(pinned(json!({"nodeSelector": {"gpu": "yes"}})), "");
+}
+
+#[test]
+fn a_local_volume_pins_a_vm() {
+    let vm = vm_with(
+        json!({"volumes": [{"name": "a", "persistentVolumeClaim": {"claimName": "root"}}]}),
+    );
+    let mut storage = Reads::default();
+    storage.claims.insert(
+        key("root"),
+        Lookup::Found(decode(json!({"spec": {"volumeName": "pv"}}))),
+    );
+    let volume = decode(json!({"spec": {"nodeAffinity": {"required": only("h1")}}}));
+    storage.volumes.insert(
+        Key {
+            name: "pv".into(),
+            ..Key::default()
+        },
+        Lookup::Found(volume),
+    );
+    let found = way_back(&vm, Some(&hosts(json!({}))), &storage);
+    assert_eq!(
+        found.pinned,
+        "only h1 is allowed by the volume of its disk root"
+    );
+}
+
+#[test]
+fn a_vm_that_capk_counts_as_terminal_needs_a_new_machine_and_one_being_deleted_does_not() {
+    let needs = |strategy: &str, change: Value| {
+        needs_new_machine(
+            &vm(json!({"spec": {"runStrategy": strategy}})),
+            Some(&vmi(change)),
+        )
+        .is_some()
+    };
+    let ended = |phase: &str| json!({"status": {"phase": phase}});
+    assert!(needs(
+        "Always",
+        json!({"metadata": {"labels": {"capk.cluster.x-k8s.io/vm-is-terminal": ""}}})
+    ));
+    assert!(needs("Once", ended("Failed")) && needs("RerunOnFailure", ended("Succeeded")));
+    assert!(!needs("Always", ended("Failed")) && !needs("RerunOnFailure", ended("Failed")));
+    let deleted =
+        json!({"metadata": {"deletionTimestamp": "now"}, "status": {"phase": "Succeeded"}});
+    assert!(!needs("Once", deleted) && !needs("Once", json!({})));
+}
+
+fn claim(size: &str, class: &str) -> Value {
+    json!({"resources": {"requests": {"storage": size}}, "storageClassName": class})
+}
+
+/// The problems of a 10Gi disk of class `fast`, cloned from `ns/golden`. Null is a missing object.
+fn problems(own: Value, golden_volume: Value, golden_claim: Value) -> Vec<(String, bool, bool)> {
+    fn lookup<T: serde::de::DeserializeOwned>(object: Value) -> Lookup<T> {
+        match object {
+            Value::Null => Lookup::Missing,
+            Value::String(_) => Lookup::Unknown,
+            object => Lookup::Found(decode(object)),
+        }
+    }
+    let spec = json!({"source": {"pvc": {"name": "golden"}}, "storage": claim("10Gi", "fast")});
+    let vm = vm(json!({"spec": {
+        "dataVolumeTemplates": [{"metadata": {"name": "root"}, "spec": spec}],
+        "template": {"spec": {"volumes": [{"name": "a", "dataVolume": {"name": "root"}}]}},
+    }}));
+    let storage = Reads {
+        claims: [
+            (key("root"), lookup(own)),
+            (key("golden"), lookup(golden_claim)),
+        ]
+        .into(),
+        data_volumes: [(key("golden"), lookup(golden_volume))].into(),
+        ..Reads::default()
+    };
+    let found = disk_problems(&key("w"), &vm, &storage);
+    found
+        .into_iter()
+        .map(|p| (p.message, p.on_restart, p.plan_only))
+        .collect()
+}
+
+const NONE: Value = Value::Null;
+
+#[test]
+fn a_golden_image_is_there_if_either_its_data_volume_or_its_pvc_is() {
+    assert_eq!(problems(NONE, json!({}), NONE), []);
+    assert_eq!(problems(NONE, NONE, json!({})), []);
+    assert_eq!(problems(NONE, "forbidden".into(), NONE), []);
+    let missing = "disk root: its golden image ns/golden has neither a DataVolume nor a PVC";
+    assert_eq!(problems(NONE, NONE, NONE), [(missing.into(), true, false)]);
+    let failed = problems(NONE, json!({"status": {"phase": "Failed"}}), json!({}));
+    assert!(failed[0].0.ends_with("has failed"), "{failed:?}");
+}
+
+#[test]
+fn a_cloned_disk_needs_its_source_for_a_replacement_only_unless_it_is_being_deleted() {
+    let on_restart = |own| problems(own, NONE, NONE)[0].1;
+    assert!(!on_restart(json!({})));
+    assert!(on_restart(
+        json!({"metadata": {"deletionTimestamp": "now"}})
+    ));
+}
+
+#[test]
+fn a_smaller_disk_is_an_error_and_another_class_is_one_in_a_plan_alone() {
+    let smaller = "disk root: 10Gi is less than the 20Gi of its golden image ns/golden";
+    let expected = [(smaller.into(), true, false)];
+    assert_eq!(
+        problems(NONE, NONE, json!({"spec": claim("20Gi", "fast")})),
+        expected
+    );
+    assert_eq!(
+        problems(NONE, json!({"spec": {"pvc": claim("20Gi", "fast")}}), NONE),
+        expected
+    );
+    let slow = problems(NONE, NONE, json!({"spec": claim("10Gi", "slow")}));
+    assert!(
+        matches!(&slow[..], [(message, true, true)] if message.contains("slow copy")),
+        "{slow:?}"
+    );
+}
+
+#[test]
+fn the_overhead_that_cdi_adds_to_a_pvc_is_no_error() {
+    let volume = json!({"spec": {"storage": claim("10Gi", "fast")}});
+    assert_eq!(
+        problems(NONE, volume, json!({"spec": claim("10854Mi", "fast")})),
+        []
+    );
+}
+
+#[test]
+fn a_claim_that_nothing_would_make_again_is_a_problem() {
+    let vm = vm_with(
+        json!({"volumes": [{"name": "a", "persistentVolumeClaim": {"claimName": "root"}}]}),
+    );
+    let mut storage = Reads::default();
+    assert_eq!(disk_problems(&key("w"), &vm, &storage), []);
+    storage.claims.insert(key("root"), Lookup::Missing);
+    assert!(disk_problems(&key("w"), &vm, &storage)[0].on_restart);
+}
