@@ -1,3 +1,62 @@
-//! Decant's command line.
+//! Decant's command line. The decider works out every answer; this program asks and presents.
 
-fn main() {}
+mod agents;
+mod args;
+mod decider;
+mod doctor;
+mod enrol;
+mod explain;
+mod failure;
+mod feed;
+mod orders;
+mod plan;
+mod progress;
+mod remembered;
+#[cfg(test)]
+mod samples;
+mod screen;
+mod status;
+mod timeline;
+mod wait;
+mod watch;
+mod words;
+
+use std::process::ExitCode;
+
+use crate::{
+    args::{Args, Command},
+    decider::Decider,
+    screen::Screen,
+};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    decant_runtime::tls::install_provider();
+    match run(decant_runtime::flags::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}
+
+async fn run(Args { global, command }: Args) -> failure::Result {
+    let screen = &Screen::detect(global.output);
+    let decider = || Decider::new(&global);
+    match command {
+        Command::Plan { hosts } => plan::run(&decider()?, screen, hosts).await,
+        Command::Status { host } => status::run(&decider()?, screen, host).await,
+        Command::Watch(args) => watch::run(&decider()?, screen, args).await,
+        Command::Wait(args) => wait::run(&decider()?, screen, args).await,
+        Command::Explain { vm } => explain::run(&decider()?, screen, vm).await,
+        Command::Timeline(args) => timeline::run(&decider()?, screen, args).await,
+        Command::Agents => agents::run(&decider()?, screen).await,
+        Command::Cancel(args) => orders::cancel(&decider()?, screen, args).await,
+        Command::Force(args) => orders::force(&decider()?, screen, args).await,
+        Command::Release(args) => orders::release(&decider()?, screen, args).await,
+        Command::Pause(args) => orders::pause(&decider()?, screen, args).await,
+        Command::Resume(args) => orders::resume(&decider()?, screen, args).await,
+        Command::Doctor => doctor::run(&global, screen).await,
+        Command::Enrol(args) => enrol::enrol(&global, screen, args).await,
+        Command::Revoke { identity } => enrol::revoke(&global, screen, identity).await,
+        Command::Completion { shell } => screen::write(&args::completion(shell)),
+    }
+}

@@ -1,0 +1,103 @@
+//! The checks that need a kubeconfig. They read, and change nothing.
+
+use decant_proto::v1::Finding;
+use decant_runtime::k8s;
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::{Api, Client, ResourceExt, api::ListParams};
+
+use super::{certificates, error, rights, warning};
+use crate::args::Global;
+
+const API_VERSION: &str = "decant.dev/v1alpha1";
+const RESOURCES: [&str; 2] = ["evacuations", "evacuationpolicies"];
+
+/// Fails with one finding if the cluster cannot be looked at.
+pub async fn check(global: &Global) -> Result<Vec<Finding>, Finding> {
+    let fix = "Pass --kubeconfig with an administrator's kubeconfig for the management cluster.";
+    let unseen = |cause: String| warning("cluster", "", cause, fix);
+    let namespace = global
+        .decider_namespace()
+        .map_err(|e| unseen(e.to_string()))?;
+    let client = k8s::client(global.kubeconfig.as_deref())
+        .await
+        .map_err(|e| unseen(e.to_string()))?;
+    let ours = ListParams::default().labels("app.kubernetes.io/part-of=decant");
+    let listed =
+        k8s::call(Api::<Deployment>::namespaced(client.clone(), &namespace).list(&ours)).await;
+    let deployments = listed.map_err(|e| unseen(k8s::describe(&e)))?.items;
+
+    let mut findings = Vec::new();
+    // A cluster that has only agents needs no CRDs.
+    if deployments.is_empty() || deployments.iter().any(|d| component(d) == "decider") {
+        findings.extend(crds(&client).await);
+    }
+    if deployments.is_empty() {
+        let fix = "If Decant is installed in another namespace, pass --namespace.";
+        findings.push(warning(
+            "pods",
+            &namespace,
+            "no Deployment of Decant's is in this namespace",
+            fix,
+        ));
+        findings.push(warning(
+            "rights",
+            &namespace,
+            "not checked, since no ServiceAccount is known",
+            fix,
+        ));
+    }
+    findings.extend(certificates::in_cluster(&client, &namespace, &deployments).await);
+    for deployment in &deployments {
+        findings.extend(pods(deployment, &namespace));
+        findings.extend(rights::check(&client, deployment, &namespace).await);
+    }
+    Ok(findings)
+}
+
+pub fn component(deployment: &Deployment) -> &str {
+    deployment
+        .labels()
+        .get("app.kubernetes.io/component")
+        .map_or("", String::as_str)
+}
+
+async fn crds(client: &Client) -> Vec<Finding> {
+    let served = match k8s::call(client.list_api_group_resources(API_VERSION)).await {
+        Ok(list) => list.resources,
+        Err(e) if k8s::code(&e) == Some(404) => Vec::new(),
+        Err(e) => {
+            return vec![warning(
+                "crds",
+                "",
+                k8s::describe(&e),
+                "Run doctor again once the API server answers.",
+            )];
+        }
+    };
+    let missing = RESOURCES
+        .into_iter()
+        .filter(|name| served.iter().all(|resource| resource.name != *name));
+    let fix = "Install or upgrade the chart, or run `kubectl apply --server-side -f deploy/crds`.";
+    missing
+        .map(|name| error("crds", name, format!("not served in {API_VERSION}"), fix))
+        .collect()
+}
+
+fn pods(deployment: &Deployment, namespace: &str) -> Option<Finding> {
+    let name = deployment.name_any();
+    let wanted = deployment.spec.as_ref()?.replicas.unwrap_or(1);
+    let ready = deployment
+        .status
+        .as_ref()
+        .and_then(|status| status.ready_replicas)
+        .unwrap_or(0);
+    let message = format!("{ready} of {wanted} replicas are ready");
+    let fix = format!(
+        "See why with `kubectl -n {namespace} describe pods -l app.kubernetes.io/component={}` and their logs.",
+        component(deployment)
+    );
+    (ready < wanted.max(1)).then(|| Finding {
+        error: ready == 0,
+        ..warning("pods", &name, message, fix)
+    })
+}

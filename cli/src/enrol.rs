@@ -1,0 +1,139 @@
+//! `decant enrol` and `decant revoke`. They work on the management cluster, not through the decider.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use decant_runtime::{
+    identity::Identity,
+    k8s,
+    pki::{self, Bundle},
+    revocation,
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client};
+use serde_json::json;
+
+use crate::{
+    args::{Enrol, Global},
+    decider::Decider,
+    failure::{Failure, Result, note},
+    remembered,
+    screen::{Line, Screen},
+};
+
+pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
+    let identity = &args.identity;
+    let is_person = matches!(identity, Identity::Operator(_) | Identity::Viewer(_));
+    if !is_person && args.dir.is_none() && args.secret.is_none() {
+        return Err(Failure::Usage(format!(
+            "say where the certificate of {identity} goes: --dir DIR or --secret NAME"
+        )));
+    }
+    let namespace = global.decider_namespace()?;
+    let client = k8s::client(global.kubeconfig.as_deref()).await?;
+    let bundle = issue(&client, &namespace, &args).await?;
+    if let Some(name) = &args.secret {
+        let mut secret = bundle.to_secret(&namespace, name);
+        // It is for another cluster, where `kubectl apply -n` says where it goes.
+        secret.metadata.namespace = None;
+        return screen.document(serde_json::to_value(secret).map_err(anyhow::Error::from)?);
+    }
+    let mut addresses = global.addresses()?;
+    let is_forwarded = addresses.is_empty();
+    if is_forwarded {
+        addresses.push(Decider::forwarded()?);
+    }
+    let dir = match &args.dir {
+        Some(dir) => bundle.write_dir(dir).map(|()| dir.clone())?,
+        None => global.remember(&bundle, &addresses, &namespace)?,
+    };
+    let expiry = bundle.certificate()?.not_after;
+    if !screen.is_for_people() {
+        return screen.document(json!({"identity": identity.to_string(), "dir": dir.to_string_lossy(), "expiry": expiry}));
+    }
+    let until = screen.clock(expiry, Timestamp::now());
+    let mut lines = screen.paragraph(format!(
+        "Enrolled {identity} until {until}, in {}.",
+        dir.display()
+    ));
+    if args.dir.is_none() {
+        lines.extend(screen.paragraph(format!(
+            "From now on decant uses it, with the decider at {}.",
+            crate::words::list(addresses)
+        )));
+        if is_forwarded {
+            lines.extend([
+                "To reach it there, keep this running:".into(),
+                Line::spaces(2).and(remembered::port_forward(&namespace)),
+            ]);
+        }
+    }
+    screen.print(&lines)
+}
+
+async fn issue(client: &Client, namespace: &str, args: &Enrol) -> anyhow::Result<Bundle> {
+    let is_first = !has_ca(client, namespace).await?;
+    let authority = pki::load_or_create(client, namespace).await?;
+    if is_first {
+        note(&format!(
+            "there was no CA in {namespace}, so one was made; a decider that runs with --tls-dir does not trust it"
+        ));
+    }
+    let issue = || {
+        authority.issue(
+            &args.identity,
+            &args.dns_name,
+            args.lifetime,
+            Timestamp::now(),
+        )
+    };
+    let bundle = issue()?;
+    let (certificate, is_revoked) = (bundle.certificate()?, std::cell::Cell::new(false));
+    revocation::update(client, namespace, |list| {
+        is_revoked.set(list.refuses(&certificate))
+    })
+    .await?;
+    if !is_revoked.get() {
+        return Ok(bundle);
+    }
+    // Certificates are told apart by the second in which they start, and a revoked one may have this one.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let bundle = issue()?;
+    let certificate = bundle.certificate()?;
+    revocation::update(client, namespace, |list| list.admit(&certificate)).await?;
+    note(&format!(
+        "{} was revoked; this certificate is admitted, and its earlier ones stay refused",
+        args.identity
+    ));
+    Ok(bundle)
+}
+
+async fn has_ca(client: &Client, namespace: &str) -> anyhow::Result<bool> {
+    let api = Api::<Secret>::namespaced(client.clone(), namespace);
+    let secret = k8s::call(api.get_opt(pki::CA_SECRET)).await.map_err(|error| {
+        anyhow!(
+            "cannot read the Secret {namespace}/{}: {}; use an administrator's kubeconfig for the management cluster",
+            pki::CA_SECRET,
+            k8s::describe(&error)
+        )
+    })?;
+    Ok(secret.is_some())
+}
+
+pub async fn revoke(global: &Global, screen: &Screen, identity: Identity) -> Result {
+    if identity == Identity::Decider {
+        return Err(Failure::Usage("agents do not read the list of revocations, so the decider cannot be revoked; replace the CA instead".into()));
+    }
+    let namespace = global.decider_namespace()?;
+    let client = k8s::client(global.kubeconfig.as_deref()).await?;
+    let changed =
+        revocation::update(&client, &namespace, |list| list.revoke(identity.clone())).await?;
+    if !screen.is_for_people() {
+        return screen.document(json!({"identity": identity.to_string(), "changed": changed}));
+    }
+    screen.print(&screen.paragraph(match changed {
+        true => format!("Revoked {identity}. Enrolling it again admits the new certificate alone."),
+        false => format!("{identity} was already revoked."),
+    }))
+}

@@ -1,0 +1,197 @@
+//! `decant explain`: one evacuation's story, what it awaits, and what an operator can do.
+
+use decant_proto::v1::{Evacuation, GetEvacuationRequest, GetEvacuationResponse, Phase};
+use jiff::Timestamp;
+
+use crate::{
+    decider::Decider,
+    failure::Result,
+    progress,
+    screen::{Line, Screen, Tone},
+    words,
+};
+
+const LABEL_WIDTH: usize = 12;
+
+pub async fn run(decider: &Decider, screen: &Screen, target: String) -> Result {
+    let answer = fetch(decider, target).await?;
+    let evacuation = answer.evacuation.clone().unwrap_or_default();
+    screen.show("GetEvacuationResponse", &answer, || {
+        view(&evacuation, words::now(answer.now), screen)
+    })
+}
+
+pub async fn fetch(decider: &Decider, target: String) -> Result<GetEvacuationResponse> {
+    let request = GetEvacuationRequest { target };
+    decider
+        .ask(request, async |mut api, r| api.get_evacuation(r).await)
+        .await
+}
+
+pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
+    let fields = |fields: Vec<(&str, Line)>| -> Vec<Line> {
+        let filled = fields.into_iter().filter(|(_, value)| !value.is_empty());
+        filled
+            .flat_map(|(label, value)| screen.hang(Tone::Bold.of(label).padded(LABEL_WIDTH), value))
+            .collect()
+    };
+    let titled = |title, body: Vec<Line>| match body.is_empty() {
+        true => body,
+        false => [vec![Tone::Bold.of(title)], body].concat(),
+    };
+    let subject = fields(vec![
+        ("VM:", words::vm(&e.vm).into()),
+        ("Host:", format!("{}/{}", e.infra, e.host).into()),
+        ("Guest:", (&e.guest).into()),
+        ("Node:", (&e.node).into()),
+        ("Evacuation:", (&e.name).into()),
+        ("Trace:", (&e.trace_id).into()),
+    ]);
+    let advice = e
+        .advice
+        .iter()
+        .flat_map(|advice| screen.hang("  - ", advice))
+        .collect();
+    let sections = [
+        subject,
+        titled("So far:", story(e, now, screen)),
+        fields(present(e, now, screen)),
+        titled("You can:", advice),
+    ];
+    let sections: Vec<_> = sections
+        .into_iter()
+        .filter(|section| !section.is_empty())
+        .collect();
+    sections.join(&Line::default())
+}
+
+fn story(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
+    let steps = e.history.iter().map(|step| {
+        let text = if step.message.is_empty() {
+            &step.reason
+        } else {
+            &step.message
+        };
+        (
+            words::time(step.time),
+            words::phase(step.phase()),
+            text.clone(),
+        )
+    });
+    let orders = e.orders.iter().map(|o| {
+        (
+            words::time(o.time),
+            Tone::Bold.of(&o.action),
+            words::order(o),
+        )
+    });
+    // An order comes before the step that it caused in the same instant.
+    let mut entries: Vec<_> = orders.chain(steps).collect();
+    entries.sort_by_key(|(time, ..)| *time);
+    let clock = |time: Option<Timestamp>| time.map(|t| screen.clock(t, now)).unwrap_or_default();
+    let times = entries
+        .iter()
+        .map(|(time, ..)| clock(*time).len())
+        .max()
+        .unwrap_or(0);
+    let labels = entries
+        .iter()
+        .map(|(_, label, _)| label.width())
+        .max()
+        .unwrap_or(0);
+    let lines = entries.into_iter().flat_map(|(time, label, text)| {
+        let lead = Tone::Dim
+            .of(format!("  {:>times$}  ", clock(time)))
+            .and(label.padded(labels + 2));
+        screen.hang(lead, text)
+    });
+    lines.collect()
+}
+
+fn present(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<(&'static str, Line)> {
+    let moment = |time: Timestamp| {
+        let (clock, gap) = (
+            screen.clock(time, now),
+            words::length(time.duration_since(now).abs()),
+        );
+        Line::from(if time > now {
+            format!("{clock}, in {gap}")
+        } else {
+            format!("{clock}, {gap} ago")
+        })
+    };
+    let optional = |stamp| words::time(stamp).map(moment);
+    let state = words::phase(e.phase()).and(format!(" ({})", e.reason));
+    let mut fields = match words::has_ended(e) {
+        true => vec![
+            ("Outcome:", state),
+            ("Ended:", optional(e.end_time).unwrap_or_default()),
+        ],
+        false => vec![
+            (
+                "Now:",
+                state.and(Tone::Red.of(if e.alert { " and needs you" } else { "" })),
+            ),
+            ("Since:", optional(e.phase_time).unwrap_or_default()),
+            ("Waits for:", (&e.message).into()),
+        ],
+    };
+    fields.extend(
+        e.fallback
+            .iter()
+            .map(|f| ("Fell back:", format!("{} ({})", f.message, f.cause).into())),
+    );
+    fields.extend(
+        progress::pods(e).map(|(done, all)| ("Pods:", format!("{done} of {all} are gone").into())),
+    );
+    if let Some(drain) = &e.drain {
+        if e.phase() == Phase::Draining {
+            fields.extend(
+                drain
+                    .blockers
+                    .iter()
+                    .map(|b| ("Blocked:", words::blocker(b).into())),
+            );
+            if drain.volumes_left > 0 {
+                fields.push((
+                    "Volumes:",
+                    format!("{} still attached", drain.volumes_left).into(),
+                ));
+            }
+        }
+        fields.extend(words::losses(drain).map(|lost| ("Lost:", lost.into())));
+    }
+    fields.push(("Warning:", Tone::Yellow.of(&e.warning)));
+    if !words::has_ended(e) {
+        fields.extend(optional(e.earliest_start).map(|time| ("Not before:", time)));
+        fields.push(("Deadline:", optional(e.deadline).unwrap_or("none".into())));
+    }
+    fields.push(("Next:", (&e.next).into()));
+    fields
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{self, at, screen, text};
+
+    #[test]
+    fn the_story_is_told_in_order_with_what_comes_next_and_when() {
+        let shown = text(&view(&samples::draining("said"), at(100), &screen(None)));
+        let mut rest = shown.as_str();
+        for part in [
+            "03:00:00  Waiting",
+            "03:00:30  Force     by operator/on-call: said",
+            "03:00:30  Draining",
+            "Blocked:    pod shop/db-0",
+            "Deadline:   03:10:30, in 8m50s",
+            "Next:       said",
+            "You can:\n  - said",
+        ] {
+            rest = rest
+                .split_once(part)
+                .unwrap_or_else(|| panic!("{part}\n{shown}"))
+                .1;
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The row that `status` and `watch` show for an evacuation: phase, bar and blocker.
+
+use decant_proto::v1::{Evacuation, Phase};
+use jiff::Timestamp;
+
+use crate::{
+    screen::{Line, Screen, Table, Tone},
+    words,
+};
+
+/// Fits `10/110 pods`, and keeps the columns from jumping as a countdown changes its length.
+const LABEL_WIDTH: usize = 11;
+const PHASE_WIDTH: usize = "Restarting".len();
+
+pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec<Line> {
+    let mut table = Table::new(
+        &[
+            (
+                "INFRA",
+                screen.wide || words::differ(evacuations.iter().map(|e| &e.infra)),
+            ),
+            (
+                "HOST",
+                screen.wide || words::differ(evacuations.iter().map(|e| &e.host)),
+            ),
+            ("VM", true),
+            ("GUEST", screen.wide),
+            ("NODE", screen.wide),
+            ("PHASE", true),
+            ("PROGRESS", true),
+            ("REASON", screen.wide),
+        ],
+        "DETAIL",
+    );
+    let cells = if screen.width.is_some_and(|width| width >= 120) {
+        20
+    } else {
+        10
+    };
+    for e in evacuations {
+        let (share, label) = progress(e, now);
+        let label = Line::from(label).padded(LABEL_WIDTH);
+        let progress = match screen.width {
+            Some(_) => bar(share, cells, words::phase_tone(e.phase()))
+                .and(" ")
+                .and(label),
+            None => label,
+        };
+        let cells = [
+            (&e.infra).into(),
+            (&e.host).into(),
+            words::vm(&e.vm).into(),
+            (&e.guest).into(),
+            (&e.node).into(),
+            words::phase(e.phase()).padded(PHASE_WIDTH),
+            progress,
+            (&e.reason).into(),
+        ];
+        table.row(cells, [words::detail(e).and(drain_window(e, now))]);
+    }
+    table.lines(screen)
+}
+
+/// As in `2 migrating, 1 draining, 1 needs you`.
+pub fn tally(evacuations: &[Evacuation]) -> Line {
+    let mut phases: Vec<_> = evacuations.iter().map(Evacuation::phase).collect();
+    phases.sort();
+    let line = Line::from(words::tally(
+        phases
+            .into_iter()
+            .map(|p| words::phase_name(p).to_lowercase()),
+    ));
+    match evacuations.iter().filter(|e| e.alert).count() {
+        0 => line,
+        1 => line.and("; ").and(Tone::Red.of("1 needs you")),
+        n => line.and("; ").and(Tone::Red.of(format!("{n} need you"))),
+    }
+}
+
+/// The pods that are gone and those there were, while a drain has any.
+pub fn pods(evacuation: &Evacuation) -> Option<(u32, u32)> {
+    let drain = evacuation
+        .drain
+        .as_ref()
+        .filter(|_| evacuation.phase() == Phase::Draining)?;
+    Some((
+        drain.pods_done,
+        drain.pods_done.saturating_add(drain.pods_left),
+    ))
+    .filter(|(_, all)| *all > 0)
+}
+
+/// How much of its pods or its window an evacuation has used, and that in words.
+fn progress(e: &Evacuation, now: Timestamp) -> (f64, String) {
+    let since = |start| words::time(start).unwrap_or(now);
+    if words::has_ended(e) {
+        return (
+            1.0,
+            format!(
+                "took {}",
+                words::length(since(e.end_time).duration_since(since(e.start_time)))
+            ),
+        );
+    }
+    match (pods(e), words::time(e.deadline)) {
+        (Some((done, all)), _) => (
+            f64::from(done) / f64::from(all),
+            format!("{done}/{all} pods"),
+        ),
+        (None, Some(deadline)) if deadline > now => {
+            let start = since(e.phase_time);
+            (
+                now.duration_since(start)
+                    .div_duration_f64(deadline.duration_since(start)),
+                left(deadline, now),
+            )
+        }
+        (None, Some(deadline)) => (1.0, left(deadline, now)),
+        (None, None) => (0.0, "no limit".into()),
+    }
+}
+
+/// The bar shows a drain's pods, so its window goes with the detail.
+fn drain_window(e: &Evacuation, now: Timestamp) -> Line {
+    let deadline = pods(e).and(words::time(e.deadline));
+    deadline
+        .map(|deadline| Tone::Dim.of(format!(" ({})", left(deadline, now))))
+        .unwrap_or_default()
+}
+
+fn left(deadline: Timestamp, now: Timestamp) -> String {
+    let side = if deadline > now { "left" } else { "over" };
+    format!(
+        "{} {side}",
+        words::length(deadline.duration_since(now).abs())
+    )
+}
+
+fn bar(share: f64, cells: usize, tone: Tone) -> Line {
+    let full = (share.clamp(0.0, 1.0) * cells as f64).round() as usize;
+    tone.of("█".repeat(full))
+        .and(Tone::Dim.of("░".repeat(cells - full)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{at, drain, evacuation, screen, text};
+
+    fn row(evacuation: &Evacuation, now: i64) -> String {
+        text(&table(
+            std::slice::from_ref(evacuation),
+            at(now),
+            &screen(Some(100)),
+        ))
+    }
+
+    #[test]
+    fn the_bar_follows_the_window_of_the_present_phase() {
+        let mut e = evacuation("a/b", &[(0, Phase::Submitted), (100, Phase::Migrating)]);
+        assert!(row(&e, 130).contains("░░░░░░░░░░ no limit"));
+        e.deadline = Some(decant_proto::timestamp(at(200)));
+        assert!(row(&e, 130).contains("███░░░░░░░ 1m10s left"));
+        assert!(row(&e, 230).contains("██████████ 30s over"));
+    }
+
+    #[test]
+    fn a_drain_shows_its_pods_and_its_blocker() {
+        let e = Evacuation {
+            reason: "PodsBlocked".into(),
+            drain: Some(drain("")),
+            ..evacuation("a/b", &[(0, Phase::Draining)])
+        };
+        let shown = row(&e, 10);
+        assert!(
+            shown.contains("████████░░ 4/5 pods") && shown.contains("PodDisruptionBudget db"),
+            "{shown}"
+        );
+    }
+}

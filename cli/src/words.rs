@@ -1,0 +1,173 @@
+//! The words and colours that every view uses for the same things.
+
+use decant_proto::v1::{Blocker, DrainProgress, Evacuation, Order, Phase, VmName};
+use jiff::{SignedDuration, Timestamp};
+
+use crate::screen::{Line, Tone};
+
+pub fn time(stamp: Option<prost_types::Timestamp>) -> Option<Timestamp> {
+    stamp.and_then(decant_proto::time)
+}
+
+/// The decider's clock, which an answer's times are on; ours if the answer lacks it.
+pub fn now(stamp: Option<prost_types::Timestamp>) -> Timestamp {
+    time(stamp).unwrap_or_else(Timestamp::now)
+}
+
+/// Two units at most, as in `45s`, `9m30s`, `2h` or `3d4h`.
+pub fn length(duration: SignedDuration) -> String {
+    let seconds = (duration.as_millis().max(0) + 500) / 1000;
+    let (big, small) = match seconds {
+        0 if duration.is_positive() => return "<1s".into(),
+        ..60 => return format!("{seconds}s"),
+        60..3600 => ((60, 'm'), (1, 's')),
+        3600..86_400 => ((3600, 'h'), (60, 'm')),
+        _ => ((86_400, 'd'), (3600, 'h')),
+    };
+    match seconds % big.0 / small.0 {
+        0 => format!("{}{}", seconds / big.0, big.1),
+        rest => format!("{}{}{rest}{}", seconds / big.0, big.1, small.1),
+    }
+}
+
+pub fn count(n: impl TryInto<u64>, noun: &str) -> String {
+    match n.try_into().unwrap_or(0) {
+        1 => format!("1 {noun}"),
+        n => format!("{n} {noun}s"),
+    }
+}
+
+/// As in `3 migrated, 1 restarted`, in the order of first appearance.
+pub fn tally(words: impl IntoIterator<Item = String>) -> String {
+    let mut counts: Vec<(String, usize)> = Vec::new();
+    for word in words {
+        match counts.iter_mut().find(|(known, _)| *known == word) {
+            Some((_, n)) => *n += 1,
+            None => counts.push((word, 1)),
+        }
+    }
+    list(counts.iter().map(|(word, n)| format!("{n} {word}")))
+}
+
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+/// Whether the items are not all the same, so that a column for them says something.
+pub fn differ<T: PartialEq>(items: impl IntoIterator<Item = T>) -> bool {
+    let mut items = items.into_iter();
+    items
+        .next()
+        .is_some_and(|first| items.any(|item| item != first))
+}
+
+pub fn vm(name: &Option<VmName>) -> String {
+    name.as_ref().map(ToString::to_string).unwrap_or_default()
+}
+
+pub fn has_ended(evacuation: &Evacuation) -> bool {
+    evacuation.end_time.is_some() || is_final(evacuation.phase())
+}
+
+pub fn is_final(phase: Phase) -> bool {
+    phase >= Phase::Migrated
+}
+
+pub fn phase_name(phase: Phase) -> String {
+    match phase {
+        Phase::Unspecified => "Unknown".into(),
+        known => format!("{known:?}"),
+    }
+}
+
+pub fn phase_tone(phase: Phase) -> Tone {
+    match phase {
+        Phase::Unspecified | Phase::Queued | Phase::Cancelled | Phase::Gone => Tone::Dim,
+        Phase::Submitted => Tone::Cyan,
+        Phase::Migrating => Tone::Blue,
+        Phase::Waiting => Tone::Plain,
+        Phase::Draining => Tone::Yellow,
+        Phase::Restarting => Tone::Magenta,
+        Phase::Migrated | Phase::Restarted | Phase::Replaced => Tone::Green,
+    }
+}
+
+pub fn phase(phase: Phase) -> Line {
+    phase_tone(phase).of(phase_name(phase))
+}
+
+/// What an evacuation waits for, or how it ended.
+pub fn detail(evacuation: &Evacuation) -> Line {
+    let blocked = evacuation
+        .drain
+        .as_ref()
+        .filter(|_| evacuation.phase() == Phase::Draining);
+    let text = match blocked.and_then(|drain| drain.blockers.first()) {
+        Some(first) if evacuation.reason == "PodsBlocked" => blocker(first),
+        _ if evacuation.message.is_empty() => evacuation.reason.clone(),
+        _ => evacuation.message.clone(),
+    };
+    match evacuation.alert {
+        true => Tone::Red.of("needs you: ").and(text),
+        false if has_ended(evacuation) => Tone::Dim.of(text),
+        false => text.into(),
+    }
+}
+
+pub fn blocker(blocker: &Blocker) -> String {
+    let Blocker {
+        pod,
+        pdb,
+        cause,
+        message,
+        ..
+    } = blocker;
+    match (pdb.is_empty(), message.is_empty()) {
+        (false, _) => format!("pod {pod} is held by PodDisruptionBudget {pdb}"),
+        (true, false) => format!("pod {pod} is held ({cause}): {message}"),
+        (true, true) => format!("pod {pod} is held ({cause})"),
+    }
+}
+
+/// The pods that a drain loses, if there are any.
+pub fn losses(drain: &DrainProgress) -> Option<String> {
+    let named = drain.lost.iter().map(|lost| match lost.cause.as_str() {
+        "NoController" => format!("{} (no controller)", lost.pod),
+        "EmptyDir" => format!("{} (emptyDir data)", lost.pod),
+        cause => format!("{} ({cause})", lost.pod),
+    });
+    let more = (drain.pods_lost as usize).saturating_sub(drain.lost.len());
+    let all = list(named.chain((more > 0).then(|| format!("{more} more"))));
+    (!all.is_empty()).then_some(all)
+}
+
+pub fn order(order: &Order) -> String {
+    match order.reason.as_str() {
+        "" => format!("by {}", order.by),
+        reason => format!("by {}: {reason}", order.by),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_length_has_two_units_at_most() {
+        let cases = [
+            (-5000, "0s"),
+            (200, "<1s"),
+            (59_600, "1m"),
+            (570_000, "9m30s"),
+            (7_210_000, "2h"),
+            (273_600_000, "3d4h"),
+        ];
+        for (millis, expected) in cases {
+            assert_eq!(length(SignedDuration::from_millis(millis)), expected);
+        }
+    }
+}
