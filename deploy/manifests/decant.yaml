@@ -1,0 +1,684 @@
+# Generated from deploy/charts/decant by `make generate`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: decant-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: decant-actuator-infra
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-infra
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: actuator-infra
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: decant-actuator-guest
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-guest
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: actuator-guest
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: decant-decider
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: decider
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: decant-actuator-infra
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-infra
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: decant-actuator-guest
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-guest
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: decant-decider
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: actuator-infra
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-actuator-infra
+rules:
+  - apiGroups:
+    - kubevirt.io
+    resources:
+    - virtualmachineinstances
+    verbs:
+    - get
+    - list
+    - watch
+    - delete
+  - apiGroups:
+    - kubevirt.io
+    resources:
+    - virtualmachines
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - kubevirt.io
+    resources:
+    - virtualmachineinstancemigrations
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - delete
+  - apiGroups:
+    - subresources.kubevirt.io
+    resources:
+    - virtualmachines/start
+    - virtualmachineinstances/evacuate
+    - virtualmachineinstances/evacuate/cancel
+    verbs:
+    - update
+  - apiGroups:
+    - ""
+    resources:
+    - events
+    verbs:
+    - create
+  - apiGroups:
+    - ""
+    resources:
+    - persistentvolumeclaims
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - cdi.kubevirt.io
+    resources:
+    - datavolumes
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - ""
+    resources:
+    - nodes
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - ""
+    resources:
+    - persistentvolumes
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - kubevirt.io
+    resources:
+    - kubevirts
+    verbs:
+    - list
+    - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: actuator-guest
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-actuator-guest
+rules:
+  - apiGroups:
+    - ""
+    resources:
+    - secrets
+    verbs:
+    - get
+    - list
+    - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-decider
+rules:
+  - apiGroups:
+    - decant.dev
+    resources:
+    - evacuationpolicies
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - decant.dev
+    resources:
+    - evacuationpolicies/status
+    verbs:
+    - patch
+  - apiGroups:
+    - cluster.x-k8s.io
+    resources:
+    - machines
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+    - delete
+  - apiGroups:
+    - infrastructure.cluster.x-k8s.io
+    resources:
+    - kubevirtmachines
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - ""
+    resources:
+    - namespaces
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - admissionregistration.k8s.io
+    resources:
+    - validatingadmissionpolicies
+    - validatingadmissionpolicybindings
+    verbs:
+    - list
+    - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: actuator-infra
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-actuator-infra
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: decant-system:decant-actuator-infra
+subjects:
+  - kind: ServiceAccount
+    name: decant-actuator-infra
+    namespace: "decant-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: actuator-guest
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-actuator-guest
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: decant-system:decant-actuator-guest
+subjects:
+  - kind: ServiceAccount
+    name: decant-actuator-guest
+    namespace: "decant-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-decider
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: decant-system:decant-decider
+subjects:
+  - kind: ServiceAccount
+    name: decant-decider
+    namespace: "decant-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-decider
+  namespace: decant-system
+rules:
+  - apiGroups:
+    - decant.dev
+    resources:
+    - evacuations
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - delete
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - create
+  - apiGroups:
+    - coordination.k8s.io
+    resourceNames:
+    - decant-decider
+    resources:
+    - leases
+    verbs:
+    - get
+    - list
+    - watch
+    - update
+  - apiGroups:
+    - ""
+    resources:
+    - configmaps
+    verbs:
+    - create
+  - apiGroups:
+    - ""
+    resourceNames:
+    - decant-infras
+    resources:
+    - configmaps
+    verbs:
+    - get
+    - list
+    - watch
+    - update
+  - apiGroups:
+    - ""
+    resourceNames:
+    - decant-revoked
+    resources:
+    - configmaps
+    verbs:
+    - get
+    - list
+    - watch
+  - apiGroups:
+    - ""
+    resources:
+    - secrets
+    verbs:
+    - create
+  - apiGroups:
+    - ""
+    resourceNames:
+    - decant-ca
+    - decant-actuator-infra-tls
+    - decant-actuator-guest-tls
+    resources:
+    - secrets
+    verbs:
+    - get
+    - list
+    - watch
+    - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/instance: decant
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/part-of: decant
+  name: decant-system:decant-decider
+  namespace: decant-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: decant-system:decant-decider
+subjects:
+  - kind: ServiceAccount
+    name: decant-decider
+    namespace: "decant-system"
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: decant-decider
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: decider
+  ports:
+    - {name: tls, port: 7440, targetPort: grpc}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decant-actuator-infra
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-infra
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: actuator-infra
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: decant
+        app.kubernetes.io/component: actuator-infra
+        app.kubernetes.io/part-of: decant
+        app.kubernetes.io/instance: "decant"
+    spec:
+      serviceAccountName: decant-actuator-infra
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: decant
+                    app.kubernetes.io/component: actuator-infra
+      containers:
+        - name: actuator-infra
+          image: "localhost/decant:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [decant-actuator-infra]
+          args:
+            - --decider=https://decant-decider.decant-system.svc:7440
+            - --infra=infra
+            - --tls-dir=/etc/decant/tls
+            - --log-format=json
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          ports:
+            - {name: grpc, containerPort: 7442}
+            - {name: http, containerPort: 7443}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 10m
+              memory: 100Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: tls, mountPath: /etc/decant/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret:
+            secretName: decant-actuator-infra-tls
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decant-actuator-guest
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: actuator-guest
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: actuator-guest
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: decant
+        app.kubernetes.io/component: actuator-guest
+        app.kubernetes.io/part-of: decant
+        app.kubernetes.io/instance: "decant"
+    spec:
+      serviceAccountName: decant-actuator-guest
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: decant
+                    app.kubernetes.io/component: actuator-guest
+      containers:
+        - name: actuator-guest
+          image: "localhost/decant:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [decant-actuator-guest]
+          args:
+            - --decider=https://decant-decider.decant-system.svc:7440
+            - --discover
+            - --tls-dir=/etc/decant/tls
+            - --log-format=json
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          ports:
+            - {name: grpc, containerPort: 7444}
+            - {name: http, containerPort: 7445}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: tls, mountPath: /etc/decant/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret:
+            secretName: decant-actuator-guest-tls
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decant-decider
+  namespace: "decant-system"
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: decider
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: decant
+      app.kubernetes.io/component: decider
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: decant
+        app.kubernetes.io/component: decider
+        app.kubernetes.io/part-of: decant
+        app.kubernetes.io/instance: "decant"
+    spec:
+      serviceAccountName: decant-decider
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/name: decant
+                    app.kubernetes.io/component: decider
+      containers:
+        - name: decider
+          image: "localhost/decant:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [decant-decider]
+          args:
+            - --namespace=decant-system
+            - --home-infra=infra
+            - --advertise=$(POD_IP):7440
+            - --dns-name=decant-decider.decant-system.svc
+            - --issue=decant-actuator-infra-tls=infra/infra
+            - --issue=decant-actuator-guest-tls=guests/*/*
+            - --log-format=json
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          ports:
+            - {name: grpc, containerPort: 7440}
+            - {name: http, containerPort: 7441}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 10m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
