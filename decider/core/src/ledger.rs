@@ -1,0 +1,174 @@
+//! The records, and how far each has come on its way into the store.
+//!
+//! A record has up to three versions: the stored one, the next one, and one whose write failed and
+//! may still land. Commands follow only what the first two agree on. A slot is held if any holds it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use crate::{
+    EvacuationId, GuestId, HostId, VmId,
+    index::{Index, Timers},
+    machine::MachineId,
+    record::{Order, Phase, Record},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// The stored version; or, until the first write has succeeded, the record as it was opened.
+    pub base: Record,
+    pub next: Option<Box<Record>>,
+    /// The latest version that holds a slot and whose write failed.
+    pub doubt: Option<Box<Record>>,
+    pub state: WriteState,
+    /// The store holds something else than `base`, or may.
+    pub must_write: bool,
+    /// It has been stored at least once.
+    pub stored: bool,
+    pub written_at: Timestamp,
+    /// Accepted, and not stored yet.
+    pub orders: Vec<Order>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WriteState {
+    /// `next`, if there is one, failed. It is decided anew, so that its windows are fresh.
+    Idle,
+    /// `next` was decided in the settling that is under way.
+    Drafted,
+    /// `next` is on its way. Nothing is decided until the answer is in.
+    Writing,
+}
+
+impl Entry {
+    pub fn new(base: Record, stored: bool) -> Self {
+        Self {
+            base,
+            next: None,
+            doubt: None,
+            state: WriteState::Idle,
+            must_write: !stored,
+            stored,
+            written_at: Timestamp::MIN,
+            orders: Vec::new(),
+        }
+    }
+
+    pub fn latest(&self) -> &Record {
+        self.next.as_deref().unwrap_or(&self.base)
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Record> {
+        self.next
+            .as_deref()
+            .into_iter()
+            .chain(self.doubt.as_deref())
+            .chain([&self.base])
+    }
+
+    pub fn slot_holder(&self) -> Option<&Record> {
+        self.versions()
+            .find(|record| record.status.phase.holds_slot())
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.versions().all(Record::is_spent)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ledger {
+    entries: BTreeMap<EvacuationId, Entry>,
+    by_vm: Index<VmId, EvacuationId>,
+    by_guest: Index<GuestId, EvacuationId>,
+    /// The rest leave out the records that are spent.
+    live_by_guest: Index<GuestId, EvacuationId>,
+    live_by_host: Index<HostId, EvacuationId>,
+    live_by_machine: Index<MachineId, EvacuationId>,
+    pub queued: Index<HostId, EvacuationId>,
+    /// The spent records, by when they ended.
+    pub spent: Timers<EvacuationId>,
+}
+
+impl Ledger {
+    pub fn get(&self, id: &EvacuationId) -> Option<&Entry> {
+        self.entries.get(id)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Entry> {
+        self.live_by_guest
+            .keys()
+            .flat_map(|guest| self.live_of_guest(guest))
+    }
+
+    pub fn of_vm(&self, vm: &VmId) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.lookup(self.by_vm.get(vm))
+    }
+
+    pub fn of_guest(&self, guest: &GuestId) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.lookup(self.by_guest.get(guest))
+    }
+
+    pub fn live_of_guest(&self, guest: &GuestId) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.lookup(self.live_by_guest.get(guest))
+    }
+
+    pub fn live_of_host(&self, host: &HostId) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.lookup(self.live_by_host.get(host))
+    }
+
+    pub fn live_of_machine(&self, machine: &MachineId) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.lookup(self.live_by_machine.get(machine))
+    }
+
+    fn lookup<'a>(
+        &'a self,
+        ids: impl Iterator<Item = &'a EvacuationId>,
+    ) -> impl Iterator<Item = &'a Entry> {
+        ids.filter_map(|id| self.entries.get(id))
+    }
+
+    pub fn insert(&mut self, entry: Entry) {
+        self.index(&entry, true);
+        self.entries.insert(entry.base.id.clone(), entry);
+    }
+
+    pub fn remove(&mut self, id: &EvacuationId) -> Option<Entry> {
+        let entry = self.entries.remove(id)?;
+        self.index(&entry, false);
+        Some(entry)
+    }
+
+    pub fn edit<T>(
+        &mut self,
+        id: &EvacuationId,
+        change: impl FnOnce(&mut Entry) -> T,
+    ) -> Option<T> {
+        let mut entry = self.remove(id)?;
+        let result = change(&mut entry);
+        self.insert(entry);
+        Some(result)
+    }
+
+    fn index(&mut self, entry: &Entry, present: bool) {
+        let Record { id, spec, status } = entry.latest();
+        let spent = entry.is_spent() && entry.next.is_none();
+        let live = present && !spent;
+        self.by_vm.set(&spec.vm(), id, present);
+        self.by_guest.set(&spec.guest, id, present);
+        self.live_by_guest.set(&spec.guest, id, live);
+        self.live_by_host.set(&spec.host(), id, live);
+        if let Some(machine) = spec.machine() {
+            self.live_by_machine.set(&machine, id, live);
+        }
+        self.queued
+            .set(&spec.host(), id, present && status.phase == Phase::Queued);
+        let ended = status.finished_at.unwrap_or(status.phase_since);
+        self.spent.set(id, (present && spent).then_some(ended));
+    }
+}

@@ -1,0 +1,76 @@
+//! What the core knows of Cluster API, and what it asks of it. Only CAPK's VMs have a Machine.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::GuestId;
+
+/// A Machine goes by the name of its KubevirtMachine, which is what the VM's labels hold.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MachineId {
+    pub namespace: Arc<str>,
+    pub name: Arc<str>,
+}
+
+/// A KubevirtMachine together with the Machine that owns it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    /// The Machine's UID.
+    pub uid: String,
+    /// Its Cluster.
+    pub guest: GuestId,
+    /// Names what will make a new Machine if this one is deleted: the MachineDeployment, else the
+    /// MachineSet or control plane. `None` if nothing will, as while the Cluster is paused.
+    pub pool: Option<String>,
+    /// The Machine's creation time. It is compared only with that of other Machines.
+    pub created: Timestamp,
+    pub deleting: bool,
+    pub remediation: Remediation,
+    pub fence: Fence,
+    /// Present while the KubevirtMachine has any of CAPK's eviction annotations.
+    pub eviction: Option<CapkEviction>,
+}
+
+/// Whether a MachineHealthCheck may replace the Machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remediation {
+    Allowed,
+    /// It has `skip-remediation` together with our ownership mark.
+    SkippedByUs,
+    SkippedByOthers,
+}
+
+/// Whether CAPK is kept from evicting the Machine's VM itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fence {
+    /// Not probed yet. A probe that merely fails to get an answer keeps the earlier value.
+    Unknown,
+    InForce,
+    Absent,
+}
+
+/// CAPK's annotations, as written. The core reads them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CapkEviction {
+    /// `vmi-deletion-grace-time`.
+    pub deadline: Option<String>,
+    /// `migration-submitted`.
+    pub submitted: Option<String>,
+    /// `node-cordoned` is present.
+    pub cordoned: bool,
+}
+
+/// A change that a Machine still needs. It is retried until it is withdrawn, which happens as soon
+/// as the observed Machine shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MachineCommand {
+    /// Set `skip-remediation` and our ownership mark in one write, unless it is there already.
+    SkipRemediation,
+    /// Remove both, if our mark is there.
+    AllowRemediation,
+    /// Remove CAPK's eviction annotations from the KubevirtMachine.
+    ClearEviction,
+    /// Delete the Machine under this UID precondition.
+    Delete { uid: String },
+}

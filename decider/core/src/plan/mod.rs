@@ -1,0 +1,247 @@
+//! What a drain would do, found by letting a copy of the core do it to a make-believe world.
+//!
+//! It runs twice. In the likely run everything that can work does so at once, which gives each
+//! VM's fate and the order. In the slowest run every migration fails and every window is used up.
+
+mod rehearsal;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+
+use self::rehearsal::{Pace, Rehearsal};
+use crate::{
+    Core, GuestId, HostId, NodeName, VmId,
+    matching::find_node,
+    record::{DrainProgress, Method, Phase, Record},
+    view::WayBack,
+};
+
+/// A VM that would have to leave.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub vm: VmId,
+    pub host: HostId,
+    pub guest: GuestId,
+    pub node: Option<NodeName>,
+    /// The caller fills in these two by asking the agents.
+    pub way_back: Result<WayBack, String>,
+    pub drain: Result<DrainProgress, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Migrate,
+    Restart,
+    Replace,
+    Blocked,
+}
+
+#[derive(Debug)]
+pub struct Planned {
+    pub subject: Subject,
+    pub fate: Fate,
+    pub reason: String,
+    pub message: String,
+    /// Restarts of one guest with the same round go together. 0 if it is not restarted.
+    pub round: u32,
+    /// `None` if the slowest run has no end.
+    pub longest: Option<SignedDuration>,
+    pub warnings: Vec<String>,
+    pub errors: Vec<String>,
+}
+
+impl Core {
+    /// Decant's VMs on `hosts`.
+    pub fn subjects(&self, hosts: &BTreeSet<HostId>) -> Vec<Subject> {
+        let on_hosts = hosts
+            .iter()
+            .flat_map(|host| self.host(host).vms.into_iter().map(move |id| (host, id)));
+        on_hosts
+            .filter_map(|(host, id)| {
+                let vm = self.fleet.vms.get(id)?;
+                let guest = vm.guest.clone()?;
+                let nodes = self
+                    .fleet
+                    .synced_guest(&guest)
+                    .filter(|_| self.admits(&guest, id))
+                    .map(|guest| &guest.nodes);
+                let node = nodes
+                    .and_then(|nodes| find_node(id, vm, nodes).one())
+                    .map(|(name, _)| name.clone());
+                let no_node = if nodes.is_some() {
+                    "no single node of the guest fits the VM"
+                } else {
+                    "the guest's agent is away or out of its reach"
+                };
+                let way_back = Err("the infra actuator was not asked".to_owned());
+                Some(Subject {
+                    vm: id.clone(),
+                    host: host.clone(),
+                    guest,
+                    node,
+                    way_back,
+                    drain: Err(no_node.to_owned()),
+                })
+            })
+            .collect()
+    }
+
+    /// The subjects in the order in which they would leave.
+    pub fn plan(self, subjects: Vec<Subject>, now: Timestamp) -> Vec<Planned> {
+        let slowest = Rehearsal::run(self.clone(), &subjects, Pace::Slowest, now);
+        let likely = Rehearsal::run(self, &subjects, Pace::Likely, now);
+        let rounds = rounds(
+            subjects
+                .iter()
+                .filter_map(|subject| likely.record(&subject.vm)),
+        );
+        let mut plan: Vec<_> = subjects
+            .into_iter()
+            .map(|subject| {
+                let record = likely.record(&subject.vm);
+                let (fate, reason, message) = fate(record, likely.left_at(&subject.vm).is_some());
+                let (mut warnings, errors) = checks(&subject, fate);
+                warnings.extend(record.and_then(|record| record.status.warning.clone()));
+                let round = rounds.get(&subject.vm).copied().unwrap_or(0);
+                let longest = slowest
+                    .left_at(&subject.vm)
+                    .map(|left| left.duration_since(now));
+                Planned {
+                    subject,
+                    fate,
+                    reason,
+                    message,
+                    round,
+                    longest,
+                    warnings,
+                    errors,
+                }
+            })
+            .collect();
+        plan.sort_by_key(|planned| {
+            likely
+                .left_at(&planned.subject.vm)
+                .unwrap_or(Timestamp::MAX)
+        });
+        plan
+    }
+}
+
+fn fate(record: Option<&Record>, left: bool) -> (Fate, String, String) {
+    let Some(status) = record.map(|record| &record.status) else {
+        return if left {
+            (
+                Fate::Restart,
+                "Terminating".to_owned(),
+                "the VMI is already shutting down".to_owned(),
+            )
+        } else {
+            (
+                Fate::Blocked,
+                "InfraAway".to_owned(),
+                "the view of its infra cluster is not complete".to_owned(),
+            )
+        };
+    };
+    match (&status.fallback, &status.restart) {
+        _ if !left => (
+            Fate::Blocked,
+            status.reason.to_string(),
+            status.message.clone(),
+        ),
+        (Some(fallback), Some(restart)) => {
+            let fate = if restart.method == Method::Replace {
+                Fate::Replace
+            } else {
+                Fate::Restart
+            };
+            (fate, fallback.cause.to_string(), fallback.message.clone())
+        }
+        _ => (
+            Fate::Migrate,
+            "Migratable".to_owned(),
+            "the VMI can live-migrate".to_owned(),
+        ),
+    }
+}
+
+/// The warnings and the errors about the way out and the way back.
+fn checks(subject: &Subject, fate: Fate) -> (Vec<String>, Vec<String>) {
+    let (mut warnings, mut errors) = (Vec::new(), Vec::new());
+    match &subject.way_back {
+        Err(cause) => warnings.push(format!("the way back was not checked: {cause}")),
+        Ok(way) => {
+            let pinned = way
+                .pinned
+                .as_ref()
+                .map(|cause| format!("it comes back only once its host is uncordoned: {cause}"));
+            warnings.extend(
+                pinned.or(way
+                    .no_other_host
+                    .as_ref()
+                    .map(|cause| format!("no other schedulable host allows it: {cause}"))),
+            );
+            if let (Some(cause), Fate::Restart) = (&way.needs_new_machine, fate) {
+                warnings.push(format!("its node may not rejoin after a restart: {cause}"));
+            }
+            for problem in &way.disk_problems {
+                match fate {
+                    Fate::Migrate if problem.on_restart => {
+                        warnings.push(format!("if its migration fails: {}", problem.message))
+                    }
+                    Fate::Replace => errors.push(problem.message.clone()),
+                    Fate::Restart | Fate::Blocked if problem.on_restart => {
+                        errors.push(problem.message.clone())
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+    match (&subject.drain, fate) {
+        (Err(cause), Fate::Restart | Fate::Replace) => warnings.push(format!(
+            "it would go undrained when its drain window ends: {cause}"
+        )),
+        (Ok(drain), Fate::Restart | Fate::Replace) if !drain.blockers.is_empty() => {
+            warnings.push("unless their PodDisruptionBudgets make room, blocked pods are deleted when the drain window ends".to_owned());
+        }
+        _ => {}
+    }
+    (warnings, errors)
+}
+
+/// A restart's round is one more than that of the latest of its guest that had ended before it began.
+fn rounds<'a>(records: impl Iterator<Item = &'a Record>) -> BTreeMap<VmId, u32> {
+    let mut drains: Vec<_> = records
+        .filter_map(|record| {
+            Some((
+                record
+                    .status
+                    .history
+                    .iter()
+                    .find(|step| step.phase.holds_slot())?
+                    .at,
+                record,
+            ))
+        })
+        .filter(|(_, record)| record.status.phase != Phase::Draining)
+        .collect();
+    drains.sort_by_key(|(began, _)| *began);
+    let mut rounds = BTreeMap::new();
+    for (began, record) in &drains {
+        let before = drains.iter().filter(|(_, other)| {
+            other.spec.guest == record.spec.guest
+                && other
+                    .status
+                    .finished_at
+                    .is_some_and(|ended| ended <= *began)
+        });
+        let round = before
+            .filter_map(|(_, other)| rounds.get(&other.spec.vm()))
+            .max()
+            .map_or(1, |round| round + 1);
+        rounds.insert(record.spec.vm(), round);
+    }
+    rounds
+}

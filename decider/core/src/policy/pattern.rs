@@ -1,0 +1,62 @@
+//! `NAMESPACE/NAME` patterns, and which of two is the more specific.
+
+use crate::GuestId;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct GuestPattern {
+    namespace: String,
+    name: String,
+}
+
+/// Compares in this order: an exact namespace, an exact name, the length of the fixed text.
+pub(super) type Specificity = (bool, bool, usize);
+
+impl GuestPattern {
+    pub fn any() -> Self {
+        Self {
+            namespace: "*".to_owned(),
+            name: "*".to_owned(),
+        }
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "*._-/".contains(c);
+        match text.parse::<GuestId>() {
+            Ok(GuestId { namespace, name }) if text.chars().all(allowed) => Ok(Self {
+                namespace: namespace.to_string(),
+                name: name.to_string(),
+            }),
+            _ => Err(format!(
+                "{text:?} is not a pattern: write NAMESPACE/NAME, such as team-a/*"
+            )),
+        }
+    }
+
+    pub fn matches(&self, guest: &GuestId) -> Option<Specificity> {
+        let Self { namespace, name } = self;
+        (glob(namespace, &guest.namespace) && glob(name, &guest.name)).then(|| {
+            let fixed = namespace
+                .chars()
+                .chain(name.chars())
+                .filter(|c| *c != '*')
+                .count();
+            (!namespace.contains('*'), !name.contains('*'), fixed)
+        })
+    }
+}
+
+/// Whether `text` fits `pattern`, in which `*` stands for any text.
+pub(super) fn glob(pattern: &str, text: &str) -> bool {
+    let Some((prefix, rest)) = pattern.split_once('*') else {
+        return pattern == text;
+    };
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    text.strip_prefix(prefix)
+        .and_then(|text| text.strip_suffix(suffix))
+        .and_then(|text| {
+            middle.split('*').try_fold(text, |text, part| {
+                Some(&text[text.find(part)? + part.len()..])
+            })
+        })
+        .is_some()
+}

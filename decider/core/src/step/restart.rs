@@ -1,0 +1,385 @@
+//! Restarting: from the delete until the node is known to be back, which alone frees its slot.
+
+use super::{
+    Next, POST_COPY, Step, alert,
+    scene::{Sight, shares_address},
+    wait,
+};
+use crate::{
+    clock::after,
+    command::{Action, Target, VmIntent},
+    machine::MachineId,
+    matching::find_node,
+    record::{Method, OrderKind, Phase, Reason, Replacement, Restart},
+    view::{Node, Outcome, Owner, Report, Vm, Vmi},
+};
+
+/// How far the node has come back.
+enum Return<'a> {
+    Not(Reason, String),
+    /// Its VMI is Ready, and there is no node to look at.
+    Unverified,
+    Back(&'a Node),
+}
+
+impl<'a> Step<'a> {
+    pub(super) fn begin_restart(&mut self, vm: &Vm, vmi: &Vmi, why: &str) -> Next {
+        self.refresh_node(vm, vmi);
+        self.note_pinning(vm);
+        let method = self.method(vm);
+        let replacement = (method == Method::Replace)
+            .then(|| self.replacement())
+            .flatten();
+        self.record.status.held_since = None;
+        self.record.status.restart = Some(Restart {
+            method,
+            replacement,
+            control_plane: vm.control_plane,
+            ..Restart::default()
+        });
+        let what = if method == Method::Replace {
+            "Machine"
+        } else {
+            "VMI"
+        };
+        self.enter(
+            Phase::Restarting,
+            Some(self.rules.r#return),
+            Reason::Deleting,
+            format!("{why}; deleting the {what}"),
+        )
+    }
+
+    fn replacement(&self) -> Option<Replacement> {
+        let machine = self.machine()?;
+        let pool = machine.pool.clone()?;
+        let newer_than = self.pool(&pool).map(|(_, machine)| machine.created).max()?;
+        Some(Replacement {
+            machine_uid: machine.uid.clone(),
+            pool,
+            newer_than,
+            by: None,
+        })
+    }
+
+    fn pool(
+        &self,
+        pool: &str,
+    ) -> impl Iterator<Item = (&'a MachineId, &'a crate::machine::Machine)> {
+        let fleet = &self.core.fleet;
+        let machines = fleet
+            .machines_by_guest
+            .get(&self.record.spec.guest)
+            .filter_map(|id| fleet.machines.get_key_value(id));
+        machines.filter(move |(_, machine)| machine.pool.as_deref() == Some(pool))
+    }
+
+    fn restart(&mut self) -> &mut Restart {
+        self.record.status.restart.get_or_insert_default()
+    }
+
+    pub(super) fn restarting(&mut self) -> Next {
+        let replacement = self.restart().replacement.clone();
+        let machine_deleted = replacement.as_ref().is_some_and(|replacement| {
+            self.machine()
+                .is_none_or(|machine| machine.deleting || machine.uid != replacement.machine_uid)
+        });
+        if let Some((vm, vmi)) = self
+            .vm
+            .zip(self.own_vmi())
+            .filter(|(_, vmi)| !vmi.terminating && !machine_deleted)
+        {
+            return self.deleting(vm, vmi, replacement.is_some());
+        }
+        self.restart().calling_off = false;
+        let done = if replacement.is_some() {
+            Phase::Replaced
+        } else {
+            Phase::Restarted
+        };
+
+        if let Some(order) = self.record.status.ordered(OrderKind::Release) {
+            let message = format!("{} released its slot: {}", order.by, order.reason);
+            return self.enter(done, None, Reason::Released, message);
+        }
+        if self.is_superseded() {
+            return self.enter(
+                done,
+                None,
+                Reason::Superseded,
+                "a later evacuation of the VM has taken over its slot",
+            );
+        }
+        let state = match (&replacement, self.vm) {
+            (Some(replacement), _) => self.replaced(replacement),
+            (None, Some(vm)) if vm.owner == Owner::Active => self.restarted(vm),
+            (None, _) => return self.gone(),
+        };
+        match state {
+            Return::Not(reason, message) => {
+                let restart = self.restart();
+                (restart.steady_since, restart.catching_up) = (None, false);
+                self.within_return_window(reason, message)
+            }
+            Return::Unverified => self.enter(
+                done,
+                None,
+                Reason::Unverified,
+                "the new VMI is Ready; its node could not be checked",
+            ),
+            Return::Back(node) => self.back(node).unwrap_or_else(|| {
+                self.enter(
+                    done,
+                    None,
+                    Reason::Recovered,
+                    "the node is back, Ready and schedulable",
+                )
+            }),
+        }
+    }
+
+    /// The delete is commanded and has not been seen to happen.
+    fn deleting(&mut self, vm: &Vm, vmi: &Vmi, replacing: bool) -> Next {
+        if self.has_left(vmi) {
+            return self.migrated(vmi);
+        }
+        if vm.owner == Owner::Stopping {
+            return self.gone();
+        }
+        if vmi.post_copy {
+            return alert(Reason::PostCopy, POST_COPY);
+        }
+        // The delete may be in flight. Ending now could leave a VM down with nobody to start it, so
+        // the actuator must first confirm that it has let go. No such promise can be had for a
+        // Machine's delete, which is called off only where it cannot have been sent.
+        let ending = self
+            .called_off(vm, vmi)
+            .filter(|_| !replacing || vmi.mark.is_none());
+        self.restart().calling_off = ending.is_some();
+        if let Some(ending) = ending {
+            let confirmed = self
+                .vm_report(|intent| *intent == VmIntent::Confirm)
+                .is_some_and(|report| report.outcome == Outcome::Done);
+            if confirmed {
+                return self.cancel(ending, vmi);
+            }
+            return self.within_return_window(
+                Reason::CallingOff,
+                format!("withdrawing the delete: {}", ending.1),
+            );
+        }
+        match self.vm_report(|_| true) {
+            Some(report) if report.outcome == Outcome::Refused => alert(
+                Reason::DeleteRefused,
+                format!("the VMI was not deleted: {}", report.message),
+            ),
+            Some(report) if report.outcome == Outcome::Retrying => self.within_return_window(
+                Reason::Deleting,
+                format!("the VMI could not be deleted yet: {}", report.message),
+            ),
+            _ if self.record.status.reason == Reason::Deleting => {
+                self.within_return_window(Reason::Deleting, self.record.status.message.clone())
+            }
+            _ => self.within_return_window(
+                Reason::Deleting,
+                "the delete has not been seen yet".to_owned(),
+            ),
+        }
+    }
+
+    fn vm_report(&self, is: impl FnOnce(&VmIntent) -> bool) -> Option<&'a Report> {
+        self.report(
+            &Target::Vm(self.vm_id.clone()),
+            |action| matches!(action, Action::Vm(command) if is(&command.intent)),
+        )
+    }
+
+    fn is_superseded(&self) -> bool {
+        self.core.ledger.of_vm(&self.vm_id).any(|entry| {
+            entry.base.spec.attempt > self.record.spec.attempt
+                && entry.base.status.phase == Phase::Restarting
+        })
+    }
+
+    fn restarted(&mut self, vm: &'a Vm) -> Return<'a> {
+        let Some(vmi) = vm
+            .vmi
+            .as_ref()
+            .filter(|vmi| vmi.uid != self.record.spec.vmi.uid)
+        else {
+            let message = match self.vm_report(|_| true) {
+                Some(report) if matches!(report.outcome, Outcome::Retrying | Outcome::Refused) => {
+                    format!("the VM could not be started yet: {}", report.message)
+                }
+                _ => "the VMI is deleted; waiting for a new one".to_owned(),
+            };
+            return Return::Not(Reason::AwaitingVm, message);
+        };
+        self.restart()
+            .new_vmi
+            .get_or_insert_with(|| vmi.uid.clone());
+        if !vm.is_up() {
+            return Return::Not(Reason::AwaitingVm, "the new VMI is not Ready".to_owned());
+        }
+        let not = |message: String| Return::Not(Reason::AwaitingNode, message);
+        let (guest, before) = match (self.sight(), &self.record.status.node) {
+            (Sight::Awaited(_), _) => {
+                return not("waiting a little for the guest's agent".to_owned());
+            }
+            (Sight::Full(guest), Some(before)) => (guest, before),
+            _ => return Return::Unverified,
+        };
+        let found = self
+            .node()
+            .or_else(|| find_node(&self.vm_id, vm, &guest.nodes).one());
+        let name = &before.name;
+        match found {
+            None => not(format!("node {name} has not registered again")),
+            // A Node keeps its Ready condition for a while after its VM has stopped.
+            Some((_, node)) if node.boot_id == before.boot_id => {
+                not(format!("node {name} has not reported a new boot"))
+            }
+            Some((_, node)) if !node.ready => not(format!("node {name} is not Ready")),
+            Some((_, node)) if before.address_matched && !shares_address(node, vmi) => {
+                not(format!("node {name} does not have the new VMI's address"))
+            }
+            Some((_, node)) => Return::Back(node),
+        }
+    }
+
+    fn replaced(&mut self, replacement: &Replacement) -> Return<'a> {
+        if self.vm.is_some_and(|vm| vm.vmi.is_some()) {
+            return Return::Not(
+                Reason::AwaitingVm,
+                "Cluster API is deleting the Machine".to_owned(),
+            );
+        }
+        let (core, guest) = (self.core, &self.record.spec.guest);
+        let claimed = |name: &str| {
+            core.ledger
+                .of_guest(guest)
+                .flat_map(|entry| entry.versions())
+                .any(|record| {
+                    let replacement = record
+                        .status
+                        .restart
+                        .as_ref()
+                        .and_then(|restart| restart.replacement.as_ref());
+                    record.id != self.record.id
+                        && replacement.is_some_and(|it| it.by.as_deref() == Some(name))
+                })
+        };
+        let sight = self.sight();
+        let found = self
+            .pool(&replacement.pool)
+            .filter(|(id, machine)| {
+                machine.created > replacement.newer_than && !machine.deleting && !claimed(&id.name)
+            })
+            .find_map(|(machine, _)| {
+                let mut vms = core
+                    .fleet
+                    .vms_by_machine
+                    .get(machine)
+                    .filter(|id| core.admits(guest, id));
+                let (id, vm) = vms.find_map(|id| {
+                    core.fleet
+                        .vms
+                        .get_key_value(id)
+                        .filter(|(_, vm)| vm.is_up())
+                })?;
+                match sight {
+                    Sight::Full(guest) => {
+                        let (_, node) = find_node(id, vm, &guest.nodes).one()?;
+                        node.ready.then_some((machine, Return::Back(node)))
+                    }
+                    Sight::Awaited(_) => None,
+                    Sight::Away => Some((machine, Return::Unverified)),
+                }
+            });
+        let Some((machine, state)) = found else {
+            return Return::Not(
+                Reason::AwaitingNode,
+                format!("no new Machine of {} has a Ready node", replacement.pool),
+            );
+        };
+        self.restart().replacement = Some(Replacement {
+            by: Some(machine.name.to_string()),
+            ..replacement.clone()
+        });
+        state
+    }
+
+    /// What is still awaited of a node that is back.
+    fn back(&mut self, node: &Node) -> Option<Next> {
+        let now = self.clock.now;
+        let restart = self.restart();
+        restart.back_at.get_or_insert(now);
+        let steady_since = *restart.steady_since.get_or_insert(now);
+        if node
+            .cordon
+            .as_ref()
+            .is_some_and(|cordon| cordon.evacuation == self.record.id)
+        {
+            self.restart().catching_up = node.held;
+            return Some(self.within_return_window(
+                Reason::Uncordoning,
+                "the node is back; lifting the cordon".to_owned(),
+            ));
+        }
+        let settled = after(steady_since, self.rules.settle);
+        let hold_ends = node.held.then(|| {
+            after(
+                *self.record.status.held_since.get_or_insert(now),
+                self.rules.max_hold,
+            )
+        });
+        let hold_ends = hold_ends.filter(|end| !self.clock.passed(*end));
+        self.restart().catching_up = hold_ends.is_some();
+        // The return window stays as it is: the node may yet fall away again.
+        if let Some(end) = hold_ends {
+            let message = format!(
+                "the tenant holds the restarted node, which delays the guest's next restart until {} at most",
+                crate::clock::show(end)
+            );
+            return Some(self.awaiting_until(end, Reason::Held, message));
+        }
+        (!self.clock.passed(settled)).then(|| {
+            self.awaiting_until(
+                settled,
+                Reason::Settling,
+                "the node is back, and must stay Ready for the settle time".to_owned(),
+            )
+        })
+    }
+
+    fn awaiting_until(&mut self, end: jiff::Timestamp, reason: Reason, message: String) -> Next {
+        self.set_deadline(self.record.status.deadline().max(Some(end)));
+        wait(reason, message)
+    }
+
+    fn within_return_window(&mut self, reason: Reason, message: String) -> Next {
+        if reason == Reason::AwaitingVm
+            && self.own_vmi().is_none()
+            && self.record.status.pinned
+            && self.host_cordoned() == Some(true)
+        {
+            // Its return window starts when it can return.
+            self.set_deadline(None);
+            return wait(
+                Reason::AwaitingHost,
+                "the VM is pinned to its host, and comes back once that is uncordoned",
+            );
+        }
+        let deadline = self.deadline_or_fresh(self.rules.r#return);
+        let overdue = self.clock.passed(deadline);
+        self.restart().overdue = overdue;
+        if overdue {
+            alert(
+                Reason::Overdue,
+                format!("the return window has run out: {message}"),
+            )
+        } else {
+            wait(reason, message)
+        }
+    }
+}
