@@ -98,6 +98,7 @@ fn start<F: AsRef<flags::Service>>(
     run: impl AsyncFnOnce(F, Process) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     tls::install_provider();
+    raise_file_limit();
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores.min(MAX_THREADS))
@@ -129,6 +130,19 @@ fn start<F: AsRef<flags::Service>>(
     drop(entered);
     runtime.shutdown_background();
     result
+}
+
+/// Each agent and each watch is a socket, and container runtimes start with a soft limit of 1,024.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    );
 }
 
 fn cancel_on_signal(shutdown: CancellationToken) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! Access to a Kubernetes API server. Clients made here never retry by themselves, and have no
 //! read timeout because watches are long: wrap every other request in [`call`].
 
+mod bounded;
 mod event;
 mod watch;
 
@@ -61,7 +62,10 @@ pub fn client_from(mut config: Config) -> kube::Result<Client> {
     // kube would retry a 429 for minutes, and could evict a pod after its command was withdrawn.
     config.default_retry = false;
     config.connect_timeout = Some(CONNECT_TIMEOUT);
-    Client::try_from(config)
+    let bound = tower::layer::layer_fn(bounded::Bounded);
+    Ok(kube::client::ClientBuilder::try_from(config)?
+        .with_layer(&bound)
+        .build())
 }
 
 /// The URL path of a kind's objects, in one namespace or all.
@@ -113,6 +117,9 @@ pub fn describe(error: &kube::Error) -> String {
     };
     text::line(&match error {
         kube::Error::Api(status) => format!("{} (HTTP {})", status.message, status.code),
+        _ if bounded::was_cut_off(error) => {
+            format!("the API server's answer is too large: {}", root())
+        }
         kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_) => {
             format!("the API server is unreachable: {}", root())
         }

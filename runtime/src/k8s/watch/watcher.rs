@@ -1,22 +1,13 @@
-//! A list and watch that never ends, and says when its view can be trusted.
-//!
-//! Keep a map by [`Key`], apply each event to it, and decide only between [`Event::Complete`] and
-//! the next [`Event::Partial`]. After any failure everything is listed again, and objects that
-//! vanished meanwhile are reported as deleted, so the map never needs clearing.
-//!
-//! kube's watcher is not used because it fails a whole page for one malformed object, puts no
-//! timeout on a list, and does not say when it has recovered.
+//! The state machine behind a [`Watch`]: list in pages, watch from there, and list again on failure.
 
 use std::{
     collections::{HashSet, VecDeque},
-    fmt,
     pin::Pin,
     time::Duration,
 };
 
-use futures::{AsyncBufRead, AsyncBufReadExt, StreamExt, stream::BoxStream};
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use kube::{
-    Client, Resource,
     api::{ListParams, WatchParams},
     core::{Request, Status},
 };
@@ -24,10 +15,17 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use crate::{backoff::Backoff, http::Condition, text};
+use super::{Event, Gap, Key, Watch};
+use crate::{
+    backoff::Backoff,
+    k8s::{self, bounded},
+    text,
+};
 
 /// A page of full-size VMIs is then about 4 MiB, and only one page is held at a time.
 const PAGE_SIZE: u32 = 250;
+/// A namespace has 63 bytes at most, and a name 253.
+const KEY_BYTES: usize = 512;
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// The server ends each watch after this long, which bounds how long a dead connection goes unseen.
 const WATCH_SECONDS: std::ops::Range<u32> = 40..55;
@@ -36,158 +34,6 @@ const WATCH_MARGIN: Duration = Duration::from_secs(5);
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
 /// How late an optional kind may be noticed. Watching CRDs instead would need cluster-wide rights.
 const ABSENT_RETRY: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Event<T> {
-    /// The view is partial from here on. This is the first event, and comes again with each new cause.
-    Partial(Gap),
-    /// An object is new, changed or listed again. Its UID may differ from the last one of that name.
-    Applied(Key, T),
-    /// An object exists but does not decode, for the reason given. This has been logged.
-    Malformed(Key, String),
-    Deleted(Key),
-    /// Every object has been reported, and changes are flowing.
-    Complete,
-}
-
-/// Why a view is partial.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Gap {
-    #[error("being listed")]
-    Listing,
-    #[error("{0}")]
-    Unreachable(String),
-    #[error("the kind is not installed")]
-    NotInstalled,
-    #[error("{0}")]
-    Forbidden(String),
-}
-
-impl Gap {
-    /// Whether to carry on without an optional kind. The watch keeps trying either way.
-    pub fn is_absent(&self) -> bool {
-        matches!(self, Self::NotInstalled | Self::Forbidden(_))
-    }
-
-    fn of(error: &kube::Error) -> Self {
-        match super::code(error) {
-            Some(410) => Self::Listing,
-            Some(404) => Self::NotInstalled,
-            Some(403) => Self::Forbidden(super::describe(error)),
-            _ => Self::Unreachable(super::describe(error)),
-        }
-    }
-}
-
-/// Names an object. The namespace of a cluster-scoped one is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.namespace.as_str() {
-            "" => f.write_str(&self.name),
-            namespace => write!(f, "{namespace}/{}", self.name),
-        }
-    }
-}
-
-/// What to watch.
-#[derive(Clone)]
-pub struct Watch {
-    client: Client,
-    path: String,
-    labels: Option<String>,
-    fields: Option<String>,
-    optional: bool,
-    metadata_only: bool,
-    condition: Option<Condition>,
-}
-
-impl Watch {
-    /// Objects such as (`kubevirt.io/v1`, `virtualmachines`) or (`v1`, `pods`), in one namespace or all.
-    pub fn new(client: Client, api_version: &str, plural: &str, namespace: Option<&str>) -> Self {
-        Self {
-            client,
-            path: super::path(api_version, plural, namespace),
-            labels: None,
-            fields: None,
-            optional: false,
-            metadata_only: false,
-            condition: None,
-        }
-    }
-
-    /// Objects of kind `K`. They may still be decoded into a smaller type.
-    pub fn of<K: Resource<DynamicType = ()>>(client: Client, namespace: Option<&str>) -> Self {
-        Self::new(client, &K::api_version(&()), &K::plural(&()), namespace)
-    }
-
-    pub fn labels(self, selector: &str) -> Self {
-        Self {
-            labels: Some(selector.to_owned()),
-            ..self
-        }
-    }
-
-    pub fn fields(self, selector: &str) -> Self {
-        Self {
-            fields: Some(selector.to_owned()),
-            ..self
-        }
-    }
-
-    pub fn named(self, name: &str) -> Self {
-        self.fields(&format!("metadata.name={name}"))
-    }
-
-    /// An [absent](Gap::is_absent) kind is then no fault: it is mentioned once, and counts as ready.
-    pub fn optional(self) -> Self {
-        Self {
-            optional: true,
-            ..self
-        }
-    }
-
-    /// Has the server send each object's `metadata` and nothing else.
-    pub fn metadata_only(self) -> Self {
-        Self {
-            metadata_only: true,
-            ..self
-        }
-    }
-
-    /// Keeps a readiness condition true while the view is complete.
-    pub fn reporting(self, condition: Condition) -> Self {
-        Self {
-            condition: Some(condition),
-            ..self
-        }
-    }
-
-    /// Starts the watch, which runs only while the stream is polled. `T` is decoded from the whole
-    /// object, so it should name just the fields that are used.
-    pub fn stream<T: DeserializeOwned + Send + 'static>(self) -> BoxStream<'static, Event<T>> {
-        let watcher = Watcher {
-            watch: self,
-            step: Step::List(None),
-            version: String::new(),
-            known: HashSet::new(),
-            unlisted: HashSet::new(),
-            gap: Some(Gap::Listing),
-            backoff: Backoff::default(),
-            absent_backoff: Backoff::new(Duration::from_millis(500), ABSENT_RETRY),
-            out: VecDeque::from([Event::Partial(Gap::Listing)]),
-        };
-        futures::stream::unfold(watcher, |mut watcher| async {
-            Some((watcher.next().await, watcher))
-        })
-        .boxed()
-    }
-}
 
 type Lines = Pin<Box<dyn AsyncBufRead + Send>>;
 
@@ -203,9 +49,10 @@ enum Step {
     },
 }
 
-struct Watcher<T> {
+pub(super) struct Watcher<T> {
     watch: Watch,
     step: Step,
+    page_size: u32,
     version: String,
     known: HashSet<Key>,
     /// Objects from before the list under way that it has not shown yet.
@@ -248,6 +95,12 @@ fn decode<'a, T: Deserialize<'a>>(json: &'a str) -> kube::Result<T> {
     serde_json::from_str(json).map_err(kube::Error::SerdeError)
 }
 
+fn excess(what: &str) -> kube::Error {
+    kube::Error::SerdeError(serde::de::Error::custom(format!(
+        "the API server sent {what}"
+    )))
+}
+
 /// The key and resource version of an object.
 fn identify(object: &RawValue) -> kube::Result<(Key, String)> {
     let Meta {
@@ -260,7 +113,22 @@ fn identify(object: &RawValue) -> kube::Result<(Key, String)> {
 }
 
 impl<T: DeserializeOwned> Watcher<T> {
-    async fn next(&mut self) -> Event<T> {
+    pub fn new(watch: Watch) -> Self {
+        Self {
+            watch,
+            step: Step::List(None),
+            page_size: PAGE_SIZE,
+            version: String::new(),
+            known: HashSet::new(),
+            unlisted: HashSet::new(),
+            gap: Some(Gap::Listing),
+            backoff: Backoff::default(),
+            absent_backoff: Backoff::new(Duration::from_millis(500), ABSENT_RETRY),
+            out: VecDeque::from([Event::Partial(Gap::Listing)]),
+        }
+    }
+
+    pub async fn next(&mut self) -> Event<T> {
         loop {
             if let Some(event) = self.out.pop_front() {
                 return event;
@@ -289,7 +157,7 @@ impl<T: DeserializeOwned> Watcher<T> {
         let params = ListParams {
             label_selector: self.watch.labels.clone(),
             field_selector: self.watch.fields.clone(),
-            limit: Some(PAGE_SIZE),
+            limit: Some(self.page_size),
             continue_token,
             ..ListParams::default()
         };
@@ -303,12 +171,18 @@ impl<T: DeserializeOwned> Watcher<T> {
             .watch
             .client
             .request_text(request.map_err(kube::Error::BuildRequest)?);
-        let body = super::call_within(LIST_TIMEOUT, request).await?;
+        let body = match k8s::call_within(LIST_TIMEOUT, request).await {
+            Err(error) if bounded::was_cut_off(&error) && self.page_size > 1 => {
+                self.page_size = self.page_size.div_ceil(16);
+                return Ok(Step::List(params.continue_token));
+            }
+            body => body?,
+        };
         let page: Page = decode(&body)?;
         for object in page.items.unwrap_or_default() {
             let (key, _) = identify(object)?;
             self.unlisted.remove(&key);
-            self.apply(key, object);
+            self.apply(key, object)?;
         }
         if !page.metadata.r#continue.is_empty() {
             return Ok(Step::List(Some(page.metadata.r#continue)));
@@ -340,7 +214,7 @@ impl<T: DeserializeOwned> Watcher<T> {
             .watch
             .client
             .request_stream(request.map_err(kube::Error::BuildRequest)?);
-        let lines = Box::pin(super::call(request).await?);
+        let lines = Box::pin(k8s::call(request).await?);
         if let Some(gap) = self.gap.take() {
             if gap != Gap::Listing {
                 tracing::info!(path = self.watch.path, "the watch works now");
@@ -367,13 +241,14 @@ impl<T: DeserializeOwned> Watcher<T> {
     ) -> kube::Result<Step> {
         let mut line = String::new();
         let read = async {
-            lines
+            (&mut lines)
+                .take(bounded::EVENT_BYTES)
                 .read_line(&mut line)
                 .await
                 .map_err(kube::Error::ReadEvents)
         };
         let left = limit.saturating_sub(opened.elapsed()).max(WATCH_MARGIN);
-        let result = super::call_within(left, read).await;
+        let result = k8s::call_within(left, read).await;
         let healthy = opened.elapsed() > HEALTHY_AFTER;
         if healthy {
             self.backoff.reset();
@@ -386,6 +261,9 @@ impl<T: DeserializeOwned> Watcher<T> {
                 self.fail(Gap::Listing)
             });
         }
+        if line.len() as u64 == bounded::EVENT_BYTES {
+            return Err(excess("an event that is too large"));
+        }
         let change: Change = decode(&line)?;
         if change.r#type == "ERROR" {
             return Err(kube::Error::Api(
@@ -395,7 +273,7 @@ impl<T: DeserializeOwned> Watcher<T> {
         let (key, version) = identify(change.object)?;
         self.version = version;
         match change.r#type {
-            "ADDED" | "MODIFIED" => self.apply(key, change.object),
+            "ADDED" | "MODIFIED" => self.apply(key, change.object)?,
             "DELETED" if self.known.remove(&key) => self.out.push_back(Event::Deleted(key)),
             _ => {}
         }
@@ -406,8 +284,17 @@ impl<T: DeserializeOwned> Watcher<T> {
         })
     }
 
-    fn apply(&mut self, key: Key, object: &RawValue) {
+    fn apply(&mut self, key: Key, object: &RawValue) -> kube::Result<()> {
         if !self.known.contains(&key) {
+            if key.namespace.len() + key.name.len() > KEY_BYTES {
+                return Err(excess("a name that is too long"));
+            }
+            // Twice, since all that were known may have been replaced since the last list.
+            let (known, limit) = (self.known.len(), self.watch.max_objects);
+            if known >= limit || known + self.unlisted.len() >= 2 * limit {
+                self.out.extend(self.unlisted.drain().map(Event::Deleted));
+                return Err(excess(&format!("more than {limit} objects")));
+            }
             self.known.insert(key.clone());
         }
         self.out.push_back(match serde_json::from_str(object.get()) {
@@ -415,9 +302,8 @@ impl<T: DeserializeOwned> Watcher<T> {
             Err(error) => {
                 let error = text::line(&error.to_string());
                 tracing::warn!(path = self.watch.path, object = %key, error, "skipping a malformed object");
-                Event::Malformed(key, error)
-            }
-        });
+                Event::Malformed(key, error) } });
+        Ok(())
     }
 
     fn fail(&mut self, gap: Gap) -> Step {
@@ -443,5 +329,16 @@ impl<T: DeserializeOwned> Watcher<T> {
             self.gap = Some(gap);
         }
         Step::Pause(delay)
+    }
+}
+
+impl Gap {
+    fn of(error: &kube::Error) -> Self {
+        match k8s::code(error) {
+            Some(410) => Self::Listing,
+            Some(404) => Self::NotInstalled,
+            Some(403) => Self::Forbidden(k8s::describe(error)),
+            _ => Self::Unreachable(k8s::describe(error)),
+        }
     }
 }
