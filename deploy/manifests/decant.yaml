@@ -230,7 +230,6 @@ rules:
     resources:
     - machines
     verbs:
-    - get
     - list
     - watch
     - patch
@@ -240,7 +239,6 @@ rules:
     resources:
     - kubevirtmachines
     verbs:
-    - get
     - list
     - watch
     - patch
@@ -682,3 +680,73 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+---
+# The fence keeps CAPK from starting an eviction of its own. The decider finds it by its labels.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: decant-fence.decant-system
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: fence
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [infrastructure.cluster.x-k8s.io]
+        apiVersions: ["*"]
+        resources: [kubevirtmachines, kubevirtmachines/status]
+        operations: [UPDATE]
+      - apiGroups: [kubevirt.io]
+        apiVersions: ["*"]
+        resources: [virtualmachineinstances]
+        operations: [DELETE]
+      - apiGroups: [kubevirt.io]
+        apiVersions: ["*"]
+        resources: [virtualmachineinstancemigrations]
+        operations: [CREATE]
+  matchConditions:
+    - name: capk-or-probe
+      expression: "request.userInfo.username.matches('^system:serviceaccount:([^:]+:capk-manager|[^:]+:capi-provider)$') || (object != null && object.metadata.?annotations[?'decant.dev/fence-probe'].hasValue())"
+  validations:
+    # The decider sends this annotation in a dry run, and looks for these words in the answer.
+    - expression: "!(object != null && object.metadata.?annotations[?'decant.dev/fence-probe'].hasValue())"
+      message: the Decant fence is in force
+      reason: Forbidden
+    - expression: request.operation == 'UPDATE'
+      message: Decant evacuates the VMs of this namespace, so CAPK may not migrate or delete a VMI
+      reason: Forbidden
+    # CAPK writes its deadline before it cordons, and stops at the error. It may still remove it.
+    - expression: >-
+        request.operation != 'UPDATE' ||
+        ['capk.cluster.x-k8s.io/vmi-deletion-grace-time', 'capk.cluster.x-k8s.io/migration-submitted'].all(key,
+          !object.metadata.?annotations[?key].hasValue() ||
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+      message: Decant evacuates the VMs of this namespace, so CAPK may not start an eviction
+      reason: Forbidden
+    # Cluster API copies this failure to the Machine for good. Up to v1.10 that gets it replaced.
+    - expression: >-
+        request.operation != 'UPDATE' ||
+        !object.?status.?failureMessage.orValue('').contains('marked for eviction') ||
+        oldObject.?status.?failureMessage.orValue('').contains('marked for eviction')
+      message: Decant evacuates the VMs of this namespace, so an eviction is no failure of the machine
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: decant-fence.decant-system
+  labels:
+    app.kubernetes.io/name: decant
+    app.kubernetes.io/component: fence
+    app.kubernetes.io/part-of: decant
+    app.kubernetes.io/instance: "decant"
+spec:
+  policyName: decant-fence.decant-system
+  validationActions: [Deny]
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        decant.dev/managed: "true"

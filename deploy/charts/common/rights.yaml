@@ -53,10 +53,10 @@ cluster-api:
   rules:
     - apiGroups: [cluster.x-k8s.io]
       resources: [machines]
-      verbs: [get, list, watch, patch, delete]
+      verbs: [list, watch, patch, delete]
     - apiGroups: [infrastructure.cluster.x-k8s.io]
       resources: [kubevirtmachines]
-      verbs: [get, list, watch, patch]
+      verbs: [list, watch, patch]
     - apiGroups: [""]
       resources: [namespaces]
       verbs: [list, watch]
