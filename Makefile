@@ -7,7 +7,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 DEV := $(TARGET)/debug/decant-dev
 tool = "$$($(DEV) tools $(1))"
 
-.PHONY: build debug demo sandbox test lint generate bench soak
+.PHONY: build debug demo sandbox test lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
@@ -33,6 +33,11 @@ lint: debug
 
 generate: debug
 	$(TARGET)/debug/decant-decider crds deploy/crds
+	HELM=$(call tool,helm) deploy/render.sh
+
+# `make image IMAGE=REGISTRY/decant` builds, pushes and pins the image.
+image:
+	deploy/image/publish.sh $(IMAGE)
 
 # `make bench ONLY=queue` runs one benchmark.
 bench:
