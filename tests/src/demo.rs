@@ -28,6 +28,7 @@ async fn start() -> Result<Scenario> {
         Tool::KubeControllerManager,
         Tool::KubeScheduler,
         Tool::Kubectl,
+        Tool::Helm,
     ] {
         tool.path()?;
     }

@@ -135,6 +135,30 @@ impl Guest {
             .map(drop)
     }
 
+    /// Puts a pod on a node that a PDB keeps from being evicted. Both have the node's name.
+    pub async fn block_drain(&self, node: &str) -> Result<()> {
+        self.add_pod(node, node, json!({})).await?;
+        self.add_pdb(node, 1).await
+    }
+
+    pub async fn unblock_drain(&self, node: &str) -> Result<()> {
+        self.delete(kind::PDB, &self.namespace, node).await
+    }
+
+    /// Sets or removes the annotation `decant.dev/hold`.
+    pub async fn set_hold(&self, node: &str, held: bool) -> Result<()> {
+        let patch =
+            json!({"metadata": {"annotations": {"decant.dev/hold": held.then_some("busy")}}});
+        self.patch(kind::NODE, "", node, patch).await.map(drop)
+    }
+
+    /// The names of the cordoned nodes.
+    pub async fn cordoned(&self) -> Result<Vec<String>> {
+        let mut nodes = self.list(kind::NODE, "").await?;
+        nodes.retain(|node| node["spec"]["unschedulable"] == true);
+        Ok(nodes.iter().map(|node| node.name().into()).collect())
+    }
+
     /// Waits until a node is Ready and schedulable.
     pub async fn wait_in_service(&self, node: &str) -> Result<Value> {
         let serves = |node: &Value| node.is("Ready") && node["spec"]["unschedulable"] != true;

@@ -155,8 +155,7 @@ impl Process {
 
     /// Sends a signal: `Signal::STOP` freezes the process, and `Signal::CONT` wakes it.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        let pid = Pid::from_raw(self.pid()?.try_into()?).context("no process ID")?;
-        Ok(kill_process(pid, signal)?)
+        send(self.pid()?, signal)
     }
 
     /// Sends SIGKILL and waits for the end.
@@ -218,6 +217,11 @@ impl Process {
     }
 }
 
+fn send(pid: u32, signal: Signal) -> Result<()> {
+    let pid = Pid::from_raw(pid.try_into()?).context("no process ID")?;
+    Ok(kill_process(pid, signal)?)
+}
+
 /// A loopback TCP port for a child to listen on. Displays as `127.0.0.1:PORT`.
 ///
 /// It lies below the range of outgoing connections, and holding the UDP port of the same number
@@ -243,5 +247,50 @@ impl Port {
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.addr.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+    use super::*;
+
+    const AS_VICTIM: &str = "SANDBOX_VICTIM";
+
+    /// Runs itself again as the victim, whose child holds the victim's standard error open.
+    #[test]
+    fn nothing_outlives_a_sandbox_that_is_terminated_or_killed() {
+        crate::run(async {
+            if std::env::var_os(AS_VICTIM).is_some() {
+                let mut child = command("sleep").arg("600").spawn()?;
+                eprintln!("{}", JANITOR.scratch.display());
+                return Ok(child.wait().await.map(drop)?);
+            }
+            for signal in [Signal::TERM, Signal::KILL] {
+                let mut victim = command(std::env::current_exe()?)
+                    .args(["nothing_outlives_a_sandbox", "--nocapture"])
+                    .env(AS_VICTIM, "1")
+                    .stdout(Stdio::null())
+                    .stderr(Stdio::piped())
+                    .spawn()?;
+                let mut said = BufReader::new(victim.stderr.take().unwrap());
+                let mut scratch = String::new();
+                said.read_line(&mut scratch).await?;
+                let scratch = Path::new(scratch.trim());
+                assert!(scratch.is_dir());
+
+                send(victim.id().unwrap(), signal)?;
+                timeout(patience(), said.read_to_end(&mut vec![]))
+                    .await
+                    .context("the child lives on")??;
+                crate::eventually("the scratch folder is gone", async || {
+                    ensure!(!scratch.exists());
+                    Ok(())
+                })
+                .await?;
+            }
+            Ok(())
+        });
     }
 }

@@ -179,6 +179,13 @@ impl Cluster {
         Ok(objects.len())
     }
 
+    /// Answers the `spec` of a SubjectAccessReview.
+    pub async fn allows(&self, spec: &Value) -> Result<bool> {
+        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+        let review = self.call("POST", path, &json!({"spec": spec})).await?;
+        Ok(review["status"]["allowed"] == true)
+    }
+
     /// Waits until the object exists and passes `check`.
     pub async fn wait(
         &self,

@@ -60,6 +60,9 @@ pub const PDB: Kind = of("policy/v1", "PodDisruptionBudget", "poddisruptionbudge
 pub const LEASE: Kind = of("coordination.k8s.io/v1", "Lease", "leases");
 pub const VOLUME_ATTACHMENT: Kind =
     of("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments");
+pub const ROLE: Kind = of(RBAC, "Role", "roles");
+pub const ROLE_BINDING: Kind = of(RBAC, "RoleBinding", "rolebindings");
+pub const CLUSTER_ROLE: Kind = of(RBAC, "ClusterRole", "clusterroles");
 pub const CLUSTER_ROLE_BINDING: Kind = of(RBAC, "ClusterRoleBinding", "clusterrolebindings");
 pub const VALIDATING_WEBHOOK: Kind = of(
     ADMISSION,

@@ -8,6 +8,10 @@ pub trait Object {
     /// The array at a JSON pointer, or an empty one.
     fn items(&self, pointer: &str) -> &[Value];
 
+    /// The time at a JSON pointer.
+    fn time(&self, pointer: &str) -> anyhow::Result<jiff::Timestamp> {
+        Ok(self.text(pointer).parse()?)
+    }
     fn name(&self) -> &str {
         self.text("/metadata/name")
     }

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokio::{process::Command, sync::Mutex};
 use tonic::transport::Channel;
 
-use super::{Launch, Program};
+use super::{Launch, Program, chart::Shipped};
 use crate::{
     Cluster, Guest, cluster::unique, eventually, kubevirt::Pool, process::scratch, repository,
     tools::Tool,
@@ -23,6 +23,8 @@ use crate::{
 /// The name of the home infra cluster.
 pub const INFRA: &str = "infra";
 
+const ALL_IN_ONE: &str = "decant";
+const IN_GUEST: &str = "decant-guest";
 const OPERATOR: &str = "operator/tester";
 
 /// The programs use mutual TLS with the built-in CA, unless `plaintext` is set before they start.
@@ -77,19 +79,47 @@ impl Install {
         cluster: &Cluster,
         namespace: &str,
     ) -> Result<PathBuf> {
-        cluster.add_namespace(namespace).await?;
-        cluster.audited_kubeconfig(namespace, program.name()).await
+        let chart = if program == Program::GuestActuator {
+            IN_GUEST
+        } else {
+            ALL_IN_ONE
+        };
+        sign_in(
+            &Shipped::render(chart, program, namespace).await?,
+            cluster,
+            namespace,
+        )
+        .await
+    }
+
+    /// A program as `chart` runs it, but for its addresses and paths.
+    async fn launch(
+        &self,
+        chart: &'static str,
+        program: Program,
+        cluster: &Cluster,
+        namespace: &str,
+    ) -> Result<Launch> {
+        let shipped = Shipped::render(chart, program, namespace).await?;
+        let mut without = vec!["--decider", "--advertise", "--tls-dir"];
+        if self.plaintext {
+            without.extend(["--issue", "--dns-name", "--tls-secret"]);
+        }
+        let kubeconfig = sign_in(&shipped, cluster, namespace).await?;
+        Ok(Launch::new(program, &shipped.args(&without)?)?.flag("--kubeconfig", kubeconfig))
     }
 
     /// A decider replica.
     pub async fn decider(&self) -> Result<Launch> {
-        let kubeconfig = self
-            .kubeconfig(Program::Decider, &self.management, &self.namespace)
+        let launch = self
+            .launch(
+                ALL_IN_ONE,
+                Program::Decider,
+                &self.management,
+                &self.namespace,
+            )
             .await?;
-        Ok(Launch::new(Program::Decider, &[])?
-            .flag("--namespace", &self.namespace)
-            .flag("--kubeconfig", kubeconfig)
-            .args(self.plaintext.then_some("--plaintext")))
+        Ok(launch.args(self.plaintext.then_some("--plaintext")))
     }
 
     /// An infra actuator for the namespaces that `pool` has now, under the name `infra`.
@@ -99,17 +129,21 @@ impl Install {
         pool: &Pool,
         decider: SocketAddr,
     ) -> Result<Launch> {
-        let kubeconfig = self
-            .kubeconfig(Program::InfraActuator, &pool.infra, &self.namespace)
+        let launch = self
+            .launch(
+                ALL_IN_ONE,
+                Program::InfraActuator,
+                &pool.infra,
+                &self.namespace,
+            )
             .await?;
         let namespaces = pool
             .namespaces()
             .into_iter()
             .map(|namespace| format!("--watch-namespace={namespace}"));
-        Ok(Launch::new(Program::InfraActuator, &[])?
+        Ok(launch
             .flag("--decider", decider.to_string())
             .flag("--infra", infra)
-            .flag("--kubeconfig", kubeconfig)
             .args(namespaces)
             .args([self.transport(&format!("infra/{infra}"))?]))
     }
@@ -122,14 +156,33 @@ impl Install {
         decider: SocketAddr,
     ) -> Result<Launch> {
         let id = format!("{namespace}/{}", guest.name);
-        let kubeconfig = self
-            .kubeconfig(Program::GuestActuator, guest, &guest.namespace)
+        let launch = self
+            .launch(IN_GUEST, Program::GuestActuator, guest, &guest.namespace)
             .await?;
-        Ok(Launch::new(Program::GuestActuator, &[])?
+        Ok(launch
             .flag("--decider", decider.to_string())
             .flag("--guest", &id)
-            .flag("--kubeconfig", kubeconfig)
             .args([self.transport(&format!("guest/{id}"))?]))
+    }
+
+    /// An agent for every guest whose kubeconfig is in a namespace of the management cluster.
+    pub async fn discovering_actuator(
+        &self,
+        namespace: &str,
+        decider: SocketAddr,
+    ) -> Result<Launch> {
+        let launch = self
+            .launch(
+                ALL_IN_ONE,
+                Program::GuestActuator,
+                &self.management,
+                &self.namespace,
+            )
+            .await?;
+        Ok(launch
+            .flag("--decider", decider.to_string())
+            .flag("--discover-namespace", namespace)
+            .args([self.transport("guests/*/*")?]))
     }
 
     /// `decant`, as the operator `operator/tester`.
@@ -178,6 +231,12 @@ impl Install {
             self.channel(OPERATOR, decider).await?,
         ))
     }
+}
+
+async fn sign_in(shipped: &Shipped, cluster: &Cluster, namespace: &str) -> Result<PathBuf> {
+    cluster.add_namespace(namespace).await?;
+    shipped.grant(cluster).await?;
+    cluster.kubeconfig_for(namespace, shipped.account()?).await
 }
 
 async fn install_crds(cluster: &Cluster) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A [`Scenario`] is the usual set-up in one call. For any other, make an [`Install`] and start
 //! each [`Service`] from it.
 
+mod chart;
 mod collector;
 mod install;
 mod proxy;

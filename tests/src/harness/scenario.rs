@@ -271,7 +271,7 @@ impl Scenario {
             .management
             .list(kind::EVACUATION, &self.install.namespace)
             .await?;
-        all.sort_by_cached_key(|e| e.text("/status/startedAt").parse::<jiff::Timestamp>().ok());
+        all.sort_by_cached_key(|e| e.time("/status/startedAt").ok());
         Ok(all)
     }
 
@@ -334,6 +334,33 @@ impl Scenario {
         })
         .await?;
         Ok(evacuation)
+    }
+
+    /// Waits until one of `vms` is in a `PHASE` or a `PHASE/REASON`, and returns which.
+    pub async fn first_to_reach<'a>(&self, vms: &[&'a str], state: &str) -> Result<&'a str> {
+        eventually(&format!("one of {vms:?} is {state}"), async || {
+            let all = self.evacuations().await?;
+            let there = |vm: &&str| {
+                all.iter()
+                    .any(|e| e.text("/spec/vmi/name") == *vm && in_state(e, state))
+            };
+            vms.iter().copied().find(there).with_context(|| json!(all))
+        })
+        .await
+    }
+
+    /// Checks for a moment that a VM has no evacuation.
+    pub async fn leaves_alone(&self, vm: &str) -> Result<()> {
+        crate::stays(
+            &format!("{vm} has no evacuation"),
+            crate::secs(2),
+            async || {
+                let all = self.evacuations_of(vm).await?;
+                ensure!(all.is_empty(), "{}", json!(all));
+                Ok(())
+            },
+        )
+        .await
     }
 
     /// The VMs whose VMIs have been deleted, in order.

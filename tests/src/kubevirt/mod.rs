@@ -58,8 +58,16 @@ impl Infra {
 
     /// One of the test's own.
     pub async fn start() -> Result<Self> {
+        Self::start_with(std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from)).await
+    }
+
+    /// One of the test's own, whose CRDs accept any content.
+    pub async fn start_without_schemas() -> Result<Self> {
+        Self::start_with(None).await
+    }
+
+    async fn start_with(upstream: Option<PathBuf>) -> Result<Self> {
         let cluster = Cluster::start("infra").await?;
-        let upstream = std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from);
         let minimal = repository().join("tests/crds");
         let folders: Vec<_> = upstream.iter().chain([&minimal]).map(|p| &**p).collect();
         cluster.install_crds(&folders).await?;

@@ -181,6 +181,22 @@ impl Pool {
             .await
     }
 
+    /// Waits until a VMI has no mark.
+    pub async fn wait_unmarked(&self, name: &str) -> Result<Value> {
+        self.wait_vmi(name, |vmi| vmi.text(vmi::MARK).is_empty())
+            .await
+    }
+
+    /// Waits until no VMIM is unfinished.
+    pub async fn wait_no_migration(&self) -> Result<()> {
+        eventually("no migration is under way", async || {
+            let all = self.infra.list(kind::VMIM, &self.namespace).await?;
+            ensure!(all.iter().all(Object::finished), "{}", json!(all));
+            Ok(())
+        })
+        .await
+    }
+
     /// Calls `start`, `restart` or `evacuate/cancel` through the API server.
     pub async fn subresource(
         &self,

@@ -61,16 +61,15 @@ impl Call {
                 .into_iter()
                 .filter_map(|v| v.to_str().ok())
         };
-        let review = json!({"spec": {
+        let review = json!({
             "user": header("x-remote-user").next(),
             "groups": header("x-remote-group").collect::<Vec<_>>(),
             "resourceAttributes": {
                 "verb": "update", "group": GROUP, "namespace": space.namespace,
                 "resource": self.resource, "subresource": self.action, "name": self.name,
             },
-        }});
-        let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-        Ok(space.pool.cluster.call("POST", path, &review).await?["status"]["allowed"] == true)
+        });
+        space.pool.cluster.allows(&review).await
     }
 
     fn not_found(&self, what: &str) -> Response {

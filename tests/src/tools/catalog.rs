@@ -5,7 +5,7 @@ const ETCD: &str = "3.5.21";
 const HELM: &str = "4.2.0";
 const BUF: &str = "1.66.0";
 const GRPCURL: &str = "1.9.3";
-const PROMETHEUS: &str = "2.34.0";
+const PROMETHEUS: &str = "2.53.0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Tool {
@@ -46,7 +46,8 @@ impl Tool {
         }
     }
 
-    pub(super) fn conda_package(self) -> String {
+    /// A name for its cache, and conda-forge's package where there is one.
+    pub(super) fn package(self) -> String {
         match self {
             Self::KubeApiserver | Self::KubeControllerManager | Self::KubeScheduler => {
                 format!("kubernetes-server={KUBERNETES}")
@@ -54,9 +55,13 @@ impl Tool {
             Self::Kubectl => format!("kubernetes-client={KUBERNETES}"),
             Self::Helm => format!("kubernetes-helm={HELM}"),
             Self::Buf => format!("buf={BUF}"),
-            Self::Promtool => "prometheus".into(),
-            Self::Etcd | Self::Grpcurl | Self::Shellcheck => self.name().into(),
+            Self::Etcd | Self::Grpcurl | Self::Promtool | Self::Shellcheck => self.name().into(),
         }
+    }
+
+    /// For what conda-forge lacks: the Debian packages that hold it, in one release or another.
+    pub(super) fn debian_packages(self) -> Option<&'static [&'static str]> {
+        (self == Self::Promtool).then_some(&["promtool", "prometheus"])
     }
 
     /// `None` where the project publishes no checksums, or no build for this system.

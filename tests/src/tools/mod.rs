@@ -1,5 +1,5 @@
 //! Finds outside programs: in the folder named by `DECANT_TOOLS`, on `PATH`, in the cache, from
-//! conda-forge, or from each project's own releases, in that order.
+//! conda-forge (promtool: Debian), or from each project's own releases, in that order.
 
 mod catalog;
 #[cfg(test)]
@@ -67,8 +67,7 @@ impl Finder {
         if let Some(path) = self.installed(name) {
             return Ok(path);
         }
-        let package = tool.conda_package();
-        let home = self.cache.join(package.replace('=', "-"));
+        let home = self.cache.join(tool.package().replace('=', "-"));
         // It appears only once the program is whole, so an interrupted fetch is repeated.
         let cached = home.join(name);
         fs::create_dir_all(&home).with_context(|| format!("cannot create {}", home.display()))?;
@@ -78,7 +77,11 @@ impl Finder {
             return Ok(cached);
         }
         eprintln!("Fetching {name} into {}", home.display());
-        let Err(conda) = self.install_from_conda(tool, &home, &cached) else {
+        let packaged = match tool.debian_packages() {
+            Some(packages) => self.unpack_from_debian(name, packages, &home, &cached),
+            None => self.install_from_conda(tool, &home, &cached),
+        };
+        let Err(packaged) = packaged else {
             return Ok(cached);
         };
         let release = tool.release().context("none is known for this system");
@@ -86,9 +89,8 @@ impl Finder {
             return Ok(cached);
         };
         bail!(
-            "{name} is missing. Install it on PATH or in the folder named by DECANT_TOOLS, or \
-             install micromamba to have conda-forge's {package} fetched.\n  \
-             conda-forge: {conda:#}\n  release download: {download:#}"
+            "{name} is missing. Install it on PATH or in the folder named by DECANT_TOOLS.\n  \
+             from a package: {packaged:#}\n  from its release: {download:#}"
         )
     }
 
@@ -96,7 +98,7 @@ impl Finder {
         let conda = ["micromamba", "mamba", "conda"]
             .into_iter()
             .find_map(|name| self.installed(name))
-            .context("micromamba, mamba and conda are all absent")?;
+            .context("install micromamba, mamba or conda to have it fetched from conda-forge")?;
         let prefix = home.join("conda");
         let whole = home.join("conda-is-whole");
         if !whole.exists() {
@@ -106,13 +108,47 @@ impl Finder {
                     .args(["create", "--yes", "--quiet", "--override-channels"])
                     .args(["--channel", "conda-forge", "--prefix"])
                     .arg(&prefix)
-                    .arg(tool.conda_package()),
+                    .arg(tool.package()),
             )?;
             fs::write(whole, "")?;
         }
         let program = prefix.join("bin").join(tool.name());
         ensure!(executable(&program), "the package has no {}", tool.name());
         Ok(std::os::unix::fs::symlink(program, cached)?)
+    }
+
+    /// With package lists of its own, so it needs no root and changes nothing in the system.
+    fn unpack_from_debian(
+        &self,
+        name: &str,
+        packages: &[&str],
+        home: &Path,
+        cached: &Path,
+    ) -> Result<()> {
+        let apt_get = self.installed("apt-get").context("there is no apt-get")?;
+        let work = tempfile::tempdir_in(home)?;
+        fs::create_dir_all(work.path().join("lists/partial"))?;
+        let apt = |args: &[&str]| {
+            let lists = format!("-oDir::State::Lists={}/lists", work.path().display());
+            let cache = format!("-oDir::Cache={}", work.path().display());
+            call(
+                Command::new(&apt_get)
+                    .current_dir(&work)
+                    .args([lists, cache])
+                    .args(args),
+            )
+        };
+        apt(&["update"])?;
+        let found = packages
+            .iter()
+            .any(|package| apt(&["download", package]).is_ok());
+        ensure!(found, "apt-get has none of {packages:?}");
+        call(
+            Command::new("sh")
+                .current_dir(&work)
+                .args(["-c", "dpkg-deb --extract ./*.deb ."]),
+        )?;
+        Ok(fs::rename(work.path().join("usr/bin").join(name), cached)?)
     }
 
     fn download(&self, release: &Release, home: &Path, cached: &Path) -> Result<()> {
