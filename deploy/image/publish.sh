@@ -34,11 +34,16 @@ else
     # A list left by an earlier run would keep that run's images.
     list=localhost/decant-build
     "$engine" manifest rm "$list" >/dev/null 2>&1 || true
-    "$engine" build "$@" --manifest "$list" . || fail "the build failed"
+    # buildah 1.28 does not set this by itself, and would emulate the compiler.
+    native=linux/$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+    "$engine" build "$@" --build-arg "BUILDPLATFORM=$native" --manifest "$list" . ||
+        fail "the build failed"
     "$engine" manifest push --all --digestfile "$work/digest" "$list" "docker://$image" ||
         fail "the push failed"
 fi
-digest=$(grep -Ex -m 1 'sha256:[0-9a-f]{64}' "$work/digest") || fail "$engine reported no digest"
+# buildah 1.28 exits with 0 when a push fails.
+digest=$(grep -Ex -m 1 'sha256:[0-9a-f]{64}' "$work/digest") ||
+    fail "$engine reported no digest; check that you can push to $repository"
 
 cat >"$pin.new" <<PIN
 # The image that the charts run. \`make image\` writes this file.

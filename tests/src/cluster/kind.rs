@@ -74,6 +74,11 @@ pub const MUTATING_WEBHOOK: Kind = of(
     "MutatingWebhookConfiguration",
     "mutatingwebhookconfigurations",
 );
+pub const ADMISSION_POLICY: Kind = of(
+    ADMISSION,
+    "ValidatingAdmissionPolicy",
+    "validatingadmissionpolicies",
+);
 pub const ADMISSION_POLICY_BINDING: Kind = of(
     ADMISSION,
     "ValidatingAdmissionPolicyBinding",
