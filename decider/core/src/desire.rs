@@ -130,7 +130,7 @@ impl Core {
             .filter(|mark| *mark != spec.host)?;
         let acting =
             self.machine_is_in_view(spec.machine().as_ref()) && self.only_observed(&spec).is_none();
-        (acting && !self.is_covered(&spec)).then(|| Command {
+        (acting && !self.is_covered(&spec)).then_some(Command {
             evacuation: None,
             action: Action::Vm(VmCommand {
                 intent: VmIntent::ClearMark { mark },

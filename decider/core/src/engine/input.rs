@@ -23,7 +23,7 @@ pub enum Input {
     Control(InfraName, Control),
 
     /// The store holds this record. Echoes of our own writes do no harm.
-    Record(Record),
+    Record(Box<Record>),
     /// The record was deleted, or its status can no longer be read.
     RecordLost(EvacuationId),
     Written(EvacuationId, Written),
@@ -59,7 +59,7 @@ impl Core {
                 self.infra_state(&infra).control = control;
                 self.touch_records(Some(&infra));
             }
-            Input::Record(record) => self.found(record),
+            Input::Record(record) => self.found(*record),
             Input::RecordLost(id) => self.lost(&id),
             Input::Written(id, result) => self.written(&id, result, now),
             Input::InfraSnapshot(infra, update) => {
