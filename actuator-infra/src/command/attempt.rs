@@ -190,7 +190,13 @@ impl Attempt {
     async fn withdraw(&self) -> Step {
         let over = |migration: &Migration| migration.is_finished() || migration.withdrawn;
         let name = &self.command.migration;
-        if name.is_empty() || self.seen.migrations.get(name).is_some_and(over) {
+        if name.is_empty()
+            || self
+                .seen
+                .migrations
+                .get(name)
+                .is_some_and(|seen| over(seen))
+        {
             return Ok(Verdict::DONE);
         }
         // The watch may not show a VMIM that was made a moment ago.

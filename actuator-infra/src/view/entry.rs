@@ -11,8 +11,8 @@ use crate::objects::{Identity, Migration, Vm, Vmi};
 pub struct Entry {
     pub vm: Option<Box<Vm>>,
     pub vmi: Option<Box<Vmi>>,
-    /// The VMIMs that name it.
-    pub migrations: BTreeMap<String, Migration>,
+    /// The VMIMs that name it. Boxed, since a map with one entry takes room for eleven.
+    pub migrations: BTreeMap<String, Box<Migration>>,
     pub way_back: Option<Box<WayBack>>,
     /// A stop was requested. KubeVirt drops the request once the VMI has gone, after which a
     /// stopped VM looks like one that waits for our `start`.

@@ -299,7 +299,7 @@ impl View {
         }
         if let Some((vmi, migration)) = vmi.zip(migration) {
             self.edit(&vmi, |entry| {
-                drop(entry.migrations.insert(key.name, migration))
+                drop(entry.migrations.insert(key.name, migration.into()))
             });
         }
     }
