@@ -5,6 +5,7 @@
 //! mistake, with the product.
 
 pub mod bench;
+pub mod capk;
 pub mod cluster;
 pub mod demo;
 pub mod guest;

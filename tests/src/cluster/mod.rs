@@ -10,7 +10,7 @@ pub mod object;
 use std::{
     fs,
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -76,6 +76,14 @@ pub fn unique(prefix: &str) -> String {
     format!("{prefix}{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
+async fn connect(kubeconfig: &Path) -> Result<kube::Client> {
+    let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
+    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &<_>::default()).await?;
+    config.default_retry = false;
+    config.proxy_url = None;
+    Ok(config.try_into()?)
+}
+
 impl Cluster {
     /// Starts a cluster of one's own. That costs seconds of CPU: where a shared one will do, use
     /// [`crate::Guest::lease`] or [`crate::kubevirt::Infra::shared`].
@@ -86,12 +94,8 @@ impl Cluster {
     /// Like [`Cluster::start`], with more flags for the API server.
     pub async fn start_with(name: &str, flags: &[&str]) -> Result<Self> {
         let site = Site::new(unique(&format!("{name}-")))?;
-        let kubeconfig = Kubeconfig::read_from(site.file("kubeconfig"))?;
-        let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &<_>::default()).await?;
-        config.default_retry = false;
-        config.proxy_url = None;
         let mut cluster = Self {
-            client: config.try_into()?,
+            client: connect(&site.file("kubeconfig")).await?,
             site: site.into(),
             stopped: CancellationToken::new(),
             processes: None,
@@ -234,6 +238,14 @@ impl Cluster {
     pub async fn add_namespace(&self, name: &str) -> Result<()> {
         self.ensure(kind::NAMESPACE, "", json!({"metadata": {"name": name}}))
             .await
+    }
+
+    /// A handle whose calls are those of another kubeconfig's user.
+    pub async fn using(&self, kubeconfig: &Path) -> Result<Self> {
+        Ok(Self {
+            client: connect(kubeconfig).await?,
+            ..self.clone()
+        })
     }
 
     /// A handle that does not keep the cluster running.

@@ -1,7 +1,7 @@
 //! Takes a program's rights and arguments from the rendered Helm charts, so that a missing verb or
 //! a wrong flag there fails a test.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -25,9 +25,31 @@ impl Shipped {
         static RENDERED: Mutex<BTreeMap<&str, String>> = Mutex::const_new(BTreeMap::new());
         let mut rendered = RENDERED.lock().await;
         if !rendered.contains_key(chart) {
-            rendered.insert(chart, render(chart).await?);
+            let values = if chart == "decant" {
+                "crds.enabled=false"
+            } else {
+                ""
+            };
+            rendered.insert(
+                chart,
+                json!(render(chart, PLACEHOLDER, values).await?).to_string(),
+            );
         }
         let objects = serde_json::from_str(&rendered[chart].replace(PLACEHOLDER, namespace))?;
+        Ok(Self {
+            program,
+            namespace: namespace.into(),
+            objects,
+        })
+    }
+
+    pub async fn with_values(
+        chart: &str,
+        program: Program,
+        namespace: &str,
+        values: &str,
+    ) -> Result<Self> {
+        let objects = render(chart, namespace, values).await?;
         Ok(Self {
             program,
             namespace: namespace.into(),
@@ -106,14 +128,19 @@ impl Shipped {
     }
 }
 
-async fn render(chart: &str) -> Result<String> {
+/// The objects of a chart in `deploy/charts`, or of one at a full path, with `values` as for `--set`.
+pub async fn render(chart: impl AsRef<Path>, namespace: &str, values: &str) -> Result<Vec<Value>> {
     let mut helm = Tool::Helm.command()?;
-    helm.args(["template", "decant", "--namespace", PLACEHOLDER])
-        .arg(repository().join("deploy/charts").join(chart));
-    if chart == "decant" {
-        helm.arg("--set=crds.enabled=false");
-    }
-    let objects: Vec<Value> =
-        serde_saphyr::from_multiple(&Output::of(&mut helm).await?.success()?)?;
-    Ok(json!(objects).to_string())
+    helm.args([
+        "template",
+        "decant",
+        "--namespace",
+        namespace,
+        "--set",
+        values,
+    ])
+    .arg(repository().join("deploy/charts").join(chart));
+    Ok(serde_saphyr::from_multiple(
+        &Output::of(&mut helm).await?.success()?,
+    )?)
 }

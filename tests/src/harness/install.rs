@@ -148,6 +148,26 @@ impl Install {
             .args([self.transport(&format!("infra/{infra}"))?]))
     }
 
+    /// An infra actuator as the chart for another infra cluster runs it with `watchNamespaces`:
+    /// with nothing but a Role in each namespace of `pool`.
+    pub async fn role_only_actuator(
+        &self,
+        infra: &str,
+        pool: &Pool,
+        decider: SocketAddr,
+    ) -> Result<Launch> {
+        let (program, namespace) = (Program::InfraActuator, format!("{}-agent", pool.namespace));
+        let watched = pool.namespaces().join(",");
+        let values = format!("infra={infra},decider={decider},watchNamespaces={{{watched}}}");
+        let shipped = Shipped::with_values("decant-infra", program, &namespace, &values).await?;
+        Ok(Launch::new(program, &shipped.args(&["--tls-dir"])?)?
+            .flag(
+                "--kubeconfig",
+                sign_in(&shipped, &pool.infra, &namespace).await?,
+            )
+            .args([self.transport(&format!("infra/{infra}"))?]))
+    }
+
     /// An agent for the guest `NAMESPACE/guest.name`. Its ServiceAccount is in `guest.namespace`.
     pub async fn guest_actuator(
         &self,

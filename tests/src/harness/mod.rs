@@ -10,6 +10,7 @@ mod proxy;
 mod scenario;
 mod service;
 
+pub use chart::render;
 pub use collector::{Collector, Span};
 pub use install::{INFRA, Install};
 pub use proxy::Proxy;
