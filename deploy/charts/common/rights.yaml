@@ -6,7 +6,7 @@ store:
   rules:
     - apiGroups: [decant.dev]
       resources: [evacuations]
-      verbs: [get, list, watch, create, update, delete]
+      verbs: [get, list, watch, create, patch, delete]
     # A rule cannot limit `create` to a name.
     - apiGroups: [coordination.k8s.io]
       resources: [leases]

@@ -89,8 +89,8 @@ pub struct Output {
 pub struct Core {
     pub(crate) settings: Settings,
     epoch: u64,
-    /// The store holds a record from a later leader.
-    deposed: bool,
+    /// The highest epoch in any record.
+    latest_epoch: u64,
     pub(crate) fleet: Fleet,
     pub(crate) ledger: Ledger,
     pub(crate) commands: Commands,
@@ -137,7 +137,7 @@ impl Core {
         let mut core = Self {
             settings,
             epoch,
-            deposed: false,
+            latest_epoch: epoch,
             fleet: Fleet::new(now),
             ledger: Ledger::default(),
             commands: Commands::default(),
@@ -149,7 +149,7 @@ impl Core {
             stored: Vec::new(),
         };
         for record in records {
-            core.deposed |= record.status.epoch > epoch;
+            core.latest_epoch = core.latest_epoch.max(record.status.epoch);
             core.adopt(record);
         }
         core.stored.clear();
@@ -167,7 +167,12 @@ impl Core {
 
     /// A later leader has written to the store. This core decides nothing more.
     pub fn is_deposed(&self) -> bool {
-        self.deposed
+        self.deposed_by().is_some()
+    }
+
+    /// That leader's epoch.
+    pub fn deposed_by(&self) -> Option<u64> {
+        (self.latest_epoch > self.epoch).then_some(self.latest_epoch)
     }
 
     fn infra_state(&mut self, infra: &InfraName) -> &mut InfraState {

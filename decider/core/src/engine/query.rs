@@ -8,7 +8,7 @@ use super::{Control, Core};
 use crate::{
     EvacuationId, GuestId, HostId, InfraName, VmId,
     machine::{Fence, MachineId},
-    policy::{Mode, Rules},
+    policy::{Mode, Policy, Rules},
     record::{Order, Reason, Record, Spec, VmiRef},
     view::Vm,
 };
@@ -46,6 +46,14 @@ impl Core {
             .get(id)
             .filter(|entry| entry.stored)
             .map(|entry| &entry.base)
+    }
+
+    pub fn policies(&self) -> &[Policy] {
+        &self.policies
+    }
+
+    pub fn machines(&self) -> impl Iterator<Item = &MachineId> {
+        self.fleet.machines.keys()
     }
 
     pub fn vms(&self) -> impl Iterator<Item = &VmId> {

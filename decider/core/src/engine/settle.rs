@@ -21,7 +21,7 @@ const SHOW_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
 
 impl Core {
     pub fn settle(&mut self, now: Timestamp) -> Output {
-        if self.deposed {
+        if self.is_deposed() {
             return Output::default();
         }
         while let Some(subject) = self.timers.pop_due(now) {

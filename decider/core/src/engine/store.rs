@@ -56,7 +56,7 @@ impl Core {
     pub(super) fn found(&mut self, mut record: Record) {
         let status = &record.status;
         if status.epoch > self.epoch {
-            self.deposed = true;
+            self.latest_epoch = self.latest_epoch.max(status.epoch);
             return;
         }
         let from_deposed = status.epoch < self.epoch;

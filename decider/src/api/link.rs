@@ -1,0 +1,321 @@
+//! One agent's stream. It can speak only of the subject that its Hello named and its certificate
+//! allows: no later message carries a subject (invariant 8). A snapshot is gathered here, and
+//! reaches the core whole or not at all (invariant 11).
+
+use std::{collections::BTreeMap, time::Duration};
+
+use decant_core::{
+    Input, NodeName,
+    command::Target,
+    view::{InfraUpdate, Node},
+};
+use decant_proto::v1::{self as pb, hello, link_request::Message};
+use decant_runtime::grpc::Peer;
+use futures::{FutureExt, StreamExt};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Status, Streaming};
+
+use super::Stream;
+use crate::{
+    flags,
+    leader::{
+        Leader, Mailbox,
+        agents::{Replica, Seat, Subject},
+    },
+    wire::inbound,
+};
+
+/// The most nodes that Kubernetes supports in a cluster.
+const NODES_PER_GUEST: usize = 5000;
+/// Ten times the fleet that Decant is measured with.
+const ITEMS_PER_INFRA: usize = 100_000;
+/// Room for a command and a few Events for each VM that can be under way. It is not allocated ahead.
+const OUTBOX: usize = 32_768;
+const HELLO_WAIT: Duration = Duration::from_secs(10);
+/// A replica whose view is incomplete for this long, and that sends nothing, makes way for a standby.
+const PARTIAL_WAIT: Duration = Duration::from_secs(10);
+
+pub fn open(
+    mailbox: Mailbox,
+    request: Request<Streaming<pb::LinkRequest>>,
+) -> Result<Stream<pb::LinkResponse>, Status> {
+    let peer = Peer::of(&request)?;
+    let (outbox, messages) = mpsc::channel(OUTBOX);
+    let (end, ended) = oneshot::channel();
+    tokio::spawn(serve(mailbox, peer, request.into_inner(), outbox, end));
+    let last = ended.map(|why| {
+        Err(why.unwrap_or_else(|_| Status::unavailable("this replica no longer leads")))
+    });
+    Ok(ReceiverStream::new(messages)
+        .map(Ok)
+        .chain(last.into_stream())
+        .boxed())
+}
+
+async fn serve(
+    mailbox: Mailbox,
+    peer: Peer,
+    mut inbound: Streaming<pb::LinkRequest>,
+    outbox: mpsc::Sender<pb::LinkResponse>,
+    end: oneshot::Sender<Status>,
+) {
+    let (subject, hello) = match greet(&peer, &mut inbound).await {
+        Ok(greeted) => greeted,
+        Err(refusal) => {
+            tracing::warn!(%peer, cause = refusal.message(), "refused an agent");
+            return drop(end.send(refusal));
+        }
+    };
+    let replica = Replica {
+        name: inbound::name(&hello.replica),
+        version: inbound::name(&hello.version),
+        certificate_expiry: match &peer {
+            Peer::Certified(certificate) => Some(certificate.not_after),
+            _ => None,
+        },
+        partial: Some(String::new()),
+        cluster: None,
+        outbox,
+        end,
+    };
+    let Ok(seat) = mailbox.ask(|leader| leader.seat(subject, replica)).await else {
+        return;
+    };
+    let mut link = Link {
+        mailbox: mailbox.clone(),
+        seat: seat.clone(),
+        snapshot: Some(Snapshot::default()),
+    };
+    let why = link
+        .read(inbound)
+        .await
+        .err()
+        .unwrap_or_else(|| Status::unavailable("the agent ended its stream"));
+    let _ = mailbox.tell(move |leader| leader.unseat(&seat, why)).await;
+}
+
+async fn greet(
+    peer: &Peer,
+    inbound: &mut Streaming<pb::LinkRequest>,
+) -> Result<(Subject, pb::Hello), Status> {
+    let first = timeout(HELLO_WAIT, inbound.message())
+        .await
+        .unwrap_or(Ok(None))?;
+    let Some(Message::Hello(hello)) = first.and_then(|request| request.message) else {
+        return Err(Status::invalid_argument("the first message must be Hello"));
+    };
+    let subject = match &hello.subject {
+        Some(hello::Subject::Infra(infra)) => {
+            peer.check_infra(infra)?;
+            let infra = flags::name(infra).map_err(|fix| {
+                Status::invalid_argument(format!("bad name for an infra cluster: {fix}"))
+            })?;
+            Subject::Infra(infra.into())
+        }
+        Some(hello::Subject::Guest(guest)) => {
+            peer.check_guest(guest)?;
+            Subject::Guest(
+                inbound::name(guest)
+                    .parse()
+                    .map_err(|error| Status::invalid_argument(format!("{error}")))?,
+            )
+        }
+        None => {
+            return Err(Status::invalid_argument(
+                "Hello must name an infra cluster or a guest",
+            ));
+        }
+    };
+    Ok((subject, hello))
+}
+
+struct Link {
+    mailbox: Mailbox,
+    seat: Seat,
+    /// Present while the agent's view is incomplete.
+    snapshot: Option<Snapshot>,
+}
+
+#[derive(Default)]
+struct Snapshot {
+    infra: InfraUpdate,
+    nodes: BTreeMap<NodeName, Option<Node>>,
+}
+
+impl Link {
+    async fn read(&mut self, mut inbound: Streaming<pb::LinkRequest>) -> Result<(), Status> {
+        let mut patience = Instant::now() + PARTIAL_WAIT;
+        loop {
+            let next = if self.snapshot.is_some() {
+                timeout_at(patience, inbound.message()).await
+            } else {
+                Ok(inbound.message().await)
+            };
+            let Ok(next) = next else {
+                patience = Instant::now() + PARTIAL_WAIT;
+                self.make_way().await?;
+                continue;
+            };
+            let Some(request) = next? else { return Ok(()) };
+            if self.snapshot.is_none() || !matches!(request.message, Some(Message::Partial(_))) {
+                patience = Instant::now() + PARTIAL_WAIT;
+            }
+            // A kind of message from a later release is passed over.
+            if let Some(message) = request.message {
+                self.take(message).await?;
+            }
+        }
+    }
+
+    async fn make_way(&self) -> Result<(), Status> {
+        self.while_acting(|leader, seat| {
+            let waited = leader
+                .agents
+                .acting(seat)
+                .is_some_and(|replica| replica.partial.as_ref().is_some_and(|why| !why.is_empty()));
+            if waited && leader.agents.has_standby(&seat.subject) {
+                leader.unseat(
+                    seat,
+                    Status::unavailable("its view stays incomplete, so a standby takes over"),
+                );
+            }
+        })
+        .await
+    }
+
+    async fn take(&mut self, message: Message) -> Result<(), Status> {
+        match (message, &self.seat.subject) {
+            (Message::Partial(partial), _) => {
+                self.snapshot = Some(Snapshot::default());
+                self.set_partial(
+                    Some(inbound::message(&partial.reason)),
+                    self.seat.subject.lost(),
+                )
+                .await
+            }
+            (Message::Infra(mut update), Subject::Infra(infra)) => {
+                if let Some(cluster) = update.cluster.take().map(inbound::cluster) {
+                    update.cluster = Some(cluster.clone());
+                    self.while_acting(move |leader, seat| {
+                        leader
+                            .agents
+                            .acting(seat)
+                            .into_iter()
+                            .for_each(|replica| replica.cluster = Some(cluster.clone()))
+                    })
+                    .await?;
+                }
+                let update = inbound::infra_update(infra, update);
+                let Some(Snapshot { infra: all, .. }) = &mut self.snapshot else {
+                    return self.apply(Input::InfraUpdate(infra.clone(), update)).await;
+                };
+                all.limits = update.limits.or(all.limits);
+                all.hosts.extend(update.hosts);
+                all.vms.extend(update.vms);
+                within(
+                    all.hosts.len() + all.vms.len(),
+                    ITEMS_PER_INFRA,
+                    "an infra cluster",
+                    "hosts and VMs",
+                )
+            }
+            (Message::Guest(update), Subject::Guest(guest)) => {
+                let (update, guest) = (inbound::guest_update(&update), guest.clone());
+                let fits = |nodes| within(nodes, NODES_PER_GUEST, "a guest", "nodes");
+                if let Some(snapshot) = &mut self.snapshot {
+                    snapshot.nodes.extend(update);
+                    return fits(snapshot.nodes.len());
+                }
+                self.while_acting(move |leader, seat| {
+                    leader.apply(Input::GuestUpdate(guest.clone(), update));
+                    if let Err(refusal) = fits(leader.core.node_count(&guest)) {
+                        leader.unseat(seat, refusal);
+                    }
+                })
+                .await
+            }
+            (Message::Synced(_), subject) => {
+                let snapshot = self
+                    .snapshot
+                    .take()
+                    .ok_or_else(|| Status::invalid_argument("Synced must follow Partial"))?;
+                let input = match subject.clone() {
+                    Subject::Infra(infra) => Input::InfraSnapshot(infra, snapshot.infra),
+                    Subject::Guest(guest) => {
+                        Input::GuestSnapshot(guest, snapshot.nodes.into_iter().collect())
+                    }
+                };
+                self.set_partial(None, input).await
+            }
+            (Message::Report(report), subject) => {
+                let target = match subject {
+                    Subject::Infra(infra) => {
+                        let (namespace, name) = report.key.split_once('/').unwrap_or_default();
+                        Target::Vm(inbound::vm_id(infra, namespace, name))
+                    }
+                    Subject::Guest(guest) => {
+                        Target::Node(guest.clone(), inbound::name(&report.key).into())
+                    }
+                };
+                self.apply(Input::Report(
+                    target,
+                    report.generation,
+                    inbound::report(&report),
+                ))
+                .await
+            }
+            (Message::Answer(answer), _) => {
+                self.while_acting(|leader, seat| leader.agents.answer(&seat.subject, answer))
+                    .await
+            }
+            (Message::Hello(_), _) => Err(Status::invalid_argument("Hello comes only once")),
+            (Message::Infra(_), subject) => Err(Status::permission_denied(format!(
+                "the agent of guest {subject} may not speak of an infra cluster"
+            ))),
+            (Message::Guest(_), subject) => Err(Status::permission_denied(format!(
+                "the actuator of infra cluster {subject} may not speak of a guest"
+            ))),
+        }
+    }
+
+    async fn set_partial(&self, partial: Option<String>, input: Input) -> Result<(), Status> {
+        self.while_acting(move |leader, seat| {
+            if let Some(replica) = leader.agents.acting(seat) {
+                replica.partial = partial;
+            }
+            leader.apply(input);
+        })
+        .await
+    }
+
+    async fn apply(&self, input: Input) -> Result<(), Status> {
+        self.while_acting(|leader, _| leader.apply(input)).await
+    }
+
+    /// What a standby or an unseated replica says is not listened to.
+    async fn while_acting(
+        &self,
+        job: impl FnOnce(&mut Leader, &Seat) + Send + 'static,
+    ) -> Result<(), Status> {
+        let seat = self.seat.clone();
+        let job = move |leader: &mut Leader| {
+            if leader.agents.acting(&seat).is_some() {
+                job(leader, &seat);
+            }
+        };
+        self.mailbox.tell(job).await
+    }
+}
+
+fn within(count: usize, limit: usize, whole: &str, parts: &str) -> Result<(), Status> {
+    if count > limit {
+        return Err(Status::resource_exhausted(format!(
+            "{whole} may have {limit} {parts} at most"
+        )));
+    }
+    Ok(())
+}

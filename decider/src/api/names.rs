@@ -1,0 +1,153 @@
+//! From what a person typed to what they meant. A name that fits several things is never guessed.
+
+use std::collections::BTreeSet;
+
+use decant_core::{Core, HostId, InfraName, VmId, record::Record};
+use decant_runtime::text;
+use tonic::Status;
+
+const SUGGESTIONS: usize = 3;
+const CHOICES: usize = 8;
+/// Below this, a name has too little in common with what was typed to be worth showing.
+const LIKENESS: f64 = 0.5;
+
+pub fn host(core: &Core, typed: &str) -> Result<HostId, Status> {
+    pick(
+        "host",
+        typed,
+        core.hosts()
+            .into_iter()
+            .map(|host| (host.to_string(), host)),
+    )
+}
+
+pub fn infra(core: &Core, typed: &str) -> Result<InfraName, Status> {
+    let infras = core.infras();
+    match (typed, infras.first()) {
+        ("", Some(only)) if infras.len() == 1 => Ok(InfraName::clone(only)),
+        ("", Some(_)) => Err(Status::invalid_argument(format!(
+            "name one of the infra clusters: {}",
+            list(infras.iter().map(|infra| infra.as_str()), CHOICES)
+        ))),
+        _ => pick(
+            "infra cluster",
+            typed,
+            infras
+                .into_iter()
+                .map(|infra| (infra.to_string(), infra.clone())),
+        ),
+    }
+}
+
+/// An evacuation by its name, or the latest of a VM, one that has not ended before any that has.
+pub fn evacuation<'a>(core: &'a Core, typed: &str) -> Result<&'a Record, Status> {
+    if let Some(record) = core.record(&typed.into()) {
+        return Ok(record);
+    }
+    let vms: BTreeSet<VmId> = core
+        .vms()
+        .cloned()
+        .chain(core.records().map(|record| record.spec.vm()))
+        .collect();
+    let vm = pick(
+        "VM",
+        typed,
+        vms.into_iter().map(|vm| (format!("{}/{vm}", vm.infra), vm)),
+    )?;
+    let records = core.records().filter(|record| record.spec.vm() == vm);
+    let latest = records.max_by_key(|record| (record.is_active(), record.spec.attempt));
+    latest.ok_or_else(|| {
+        Status::not_found(format!(
+            "VM {vm} has no evacuation on record: it has not been marked, or is not Decant's"
+        ))
+    })
+}
+
+/// The one whose path ends in the parts of `typed`.
+fn pick<T>(what: &str, typed: &str, paths: impl Iterator<Item = (String, T)>) -> Result<T, Status> {
+    let typed = text::clean(typed, 600);
+    let parts = typed.matches('/').count();
+    let tail = |path: &str| {
+        path.rmatch_indices('/')
+            .nth(parts)
+            .map_or(path, |(at, _)| &path[at + 1..])
+            .to_owned()
+    };
+    let (mut fitting, others): (Vec<_>, Vec<_>) = paths.partition(|(path, _)| tail(path) == typed);
+    if fitting.len() > 1 {
+        let choices = list(fitting.iter().map(|(path, _)| path.as_str()), CHOICES);
+        return Err(Status::invalid_argument(format!(
+            "{typed:?} fits more than one {what}; name one of {choices}"
+        )));
+    }
+    fitting.pop().map(|(_, found)| found).ok_or_else(|| {
+        let names: BTreeSet<_> = others.iter().map(|(path, _)| tail(path)).collect();
+        let mut near: Vec<_> = names
+            .iter()
+            .map(|name| (strsim::jaro_winkler(name, &typed), name.as_str()))
+            .filter(|(likeness, _)| *likeness > LIKENESS)
+            .collect();
+        near.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let hint = match (near.is_empty(), names.is_empty()) {
+            (false, _) => format!(
+                "the nearest are {}",
+                list(
+                    near.iter().take(SUGGESTIONS).map(|(_, name)| *name),
+                    SUGGESTIONS
+                )
+            ),
+            (true, false) => format!(
+                "there are {}",
+                list(names.iter().map(String::as_str), CHOICES)
+            ),
+            (true, true) => "no infra actuator has reported any".to_owned(),
+        };
+        Status::not_found(format!("there is no {what} {typed:?}; {hint}"))
+    })
+}
+
+fn list<'a>(names: impl ExactSizeIterator<Item = &'a str>, most: usize) -> String {
+    let more = names.len().saturating_sub(most);
+    let shown = names.take(most).collect::<Vec<_>>().join(", ");
+    if more > 0 {
+        format!("{shown} and {more} more")
+    } else {
+        shown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::Code;
+
+    use super::*;
+
+    fn host(typed: &str) -> Result<&'static str, (Code, String)> {
+        let hosts = ["east/host-1", "east/host-2", "west/host-2", "west/storage"];
+        pick(
+            "host",
+            typed,
+            hosts.into_iter().map(|path| (path.to_owned(), path)),
+        )
+        .map_err(|status| (status.code(), status.message().to_owned()))
+    }
+
+    #[test]
+    fn a_name_in_two_infra_clusters_is_never_guessed() {
+        assert_eq!(host("host-1"), Ok("east/host-1"));
+        assert_eq!(host("west/host-2"), Ok("west/host-2"));
+        let expected = r#""host-2" fits more than one host; name one of east/host-2, west/host-2"#;
+        assert_eq!(
+            host("host-2"),
+            Err((Code::InvalidArgument, expected.to_owned()))
+        );
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest() {
+        let (code, message) = host("storge").unwrap_err();
+        assert_eq!(code, Code::NotFound);
+        assert!(message.contains("the nearest are storage"), "{message}");
+        assert_eq!(host("ost-1").unwrap_err().0, Code::NotFound);
+    }
+}

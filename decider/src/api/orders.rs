@@ -1,0 +1,141 @@
+//! Operators' orders. A call returns once its order is stored.
+
+use std::time::Duration;
+
+use decant_core::record::{Order, OrderKind};
+use decant_proto::v1::{self as pb, watch_evacuations_response::Event};
+use decant_runtime::{grpc::Peer, k8s};
+use jiff::Timestamp;
+use tokio::{sync::broadcast::error::RecvError, time::timeout};
+use tonic::{Request, Status};
+
+use super::names;
+use crate::{
+    leader::Door,
+    store::controls,
+    wire::{inbound, outbound},
+};
+
+/// Long enough for a write that is under way to time out, and for the next to go through.
+const STORE_WAIT: Duration = Duration::from_secs(20);
+
+/// Who orders, and why.
+pub struct Caller {
+    by: String,
+    reason: String,
+}
+
+impl Caller {
+    pub fn of<T>(request: &Request<T>, reason: &str) -> Result<Self, Status> {
+        let reason = Some(reason.trim())
+            .filter(|reason| !reason.is_empty())
+            .unwrap_or("no reason given");
+        Ok(Self {
+            by: Peer::of(request)?.to_string(),
+            reason: inbound::message(reason),
+        })
+    }
+
+    fn sign(self, action: OrderKind, at: Timestamp) -> Order {
+        Order {
+            action,
+            by: self.by,
+            reason: self.reason,
+            at,
+        }
+    }
+
+    pub async fn order(
+        self,
+        door: &Door,
+        target: &str,
+        action: OrderKind,
+    ) -> Result<pb::Evacuation, Status> {
+        let target = target.to_owned();
+        let accept = move |leader: &mut crate::leader::Leader| {
+            let record = names::evacuation(&leader.core, &target)?;
+            let (id, before) = (
+                record.id.clone(),
+                outbound::evacuation(&leader.core, record),
+            );
+            let order = self.sign(action, leader.clock.now());
+            let (by, reason) = (order.by.clone(), order.reason.clone());
+            let action = leader.core.order(&id, order).map_err(|refusal| {
+                Status::failed_precondition(format!("evacuation {id}: {refusal}"))
+            })?;
+            tracing::info!(evacuation = %id, %action, by, reason, "an operator has given an order");
+            Ok::<_, Status>((before, action.to_string(), leader.changes.subscribe()))
+        };
+        let (mut evacuation, action, mut changes) = door.enter().await?.ask(accept).await??;
+        let stored = async {
+            while !evacuation.orders.iter().any(|order| order.action == action) {
+                if evacuation.end_time.is_some() {
+                    return Err(Status::failed_precondition(format!(
+                        "evacuation {} ended before the order reached it",
+                        evacuation.name
+                    )));
+                }
+                match changes.recv().await.as_deref() {
+                    Ok(Event::Evacuation(changed)) if changed.name == evacuation.name => {
+                        evacuation = changed.clone()
+                    }
+                    Err(RecvError::Closed) => {
+                        return Err(Status::unavailable(
+                            "the leader changed, and the order may not be stored; give it again",
+                        ));
+                    }
+                    _ => {}
+                }
+            }
+            Ok(evacuation)
+        };
+        timeout(STORE_WAIT, stored).await.unwrap_or_else(|_| {
+            Err(Status::unavailable(
+                "the order cannot be stored now; it takes effect if this leader gets to store it",
+            ))
+        })
+    }
+
+    pub async fn control(
+        self,
+        door: &Door,
+        infra: &str,
+        action: OrderKind,
+    ) -> Result<(String, pb::Order), Status> {
+        let typed = infra.to_owned();
+        let look = move |leader: &mut crate::leader::Leader| {
+            (
+                names::infra(&leader.core, &typed),
+                leader.clock.now(),
+                leader.controls.subscribe(),
+            )
+        };
+        let (infra, now, mut in_force) = door.enter().await?.ask(look).await?;
+        let (infra, order) = (infra?, self.sign(action, now));
+        controls::write(door.client.clone(), &door.namespace, &infra, &order)
+            .await
+            .map_err(|error| {
+                Status::unavailable(format!(
+                    "the order cannot be stored: {}",
+                    k8s::describe(&error)
+                ))
+            })?;
+        tracing::info!(%infra, %action, by = order.by, reason = order.reason, "an operator has given an order");
+        // The core learns of it through the watch, like the next leader would.
+        let seen = in_force.wait_for(|controls| {
+            controls.get(&infra).is_some_and(|control| {
+                control
+                    .pause
+                    .iter()
+                    .chain(&control.resume)
+                    .any(|stored| stored.at >= now)
+            })
+        });
+        match timeout(STORE_WAIT, seen).await {
+            Ok(_) => Ok((infra.to_string(), outbound::order(&order))),
+            Err(_) => Err(Status::unavailable(
+                "the order is stored, and has not reached the decider yet",
+            )),
+        }
+    }
+}

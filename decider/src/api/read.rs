@@ -1,0 +1,286 @@
+//! The calls that only look.
+
+use decant_core::{Core, HostId, record::Record};
+use decant_proto::{
+    timestamp,
+    v1::{watch_evacuations_response::Event, *},
+};
+use futures::{StreamExt, future::ready, stream};
+use tokio_stream::wrappers::BroadcastStream;
+use tonic::Status;
+
+use super::{Stream, names};
+use crate::{leader::Leader, wire::outbound};
+
+/// A page of records with full histories stays under gRPC's usual limit of 4 MiB.
+const PAGE_SIZE: usize = 500;
+const PAGE_BYTES: usize = 3 << 20;
+/// More than anyone reads. The rest are counted.
+const FINDINGS_PER_CHECK: usize = 100;
+/// The first to have evacuate/cancel.
+const CANCEL_SINCE: (u32, u32) = (1, 7);
+
+/// A filter whose host is resolved.
+struct Selection {
+    host: Option<HostId>,
+    filter: Filter,
+}
+
+impl Selection {
+    fn new(core: &Core, filter: Option<Filter>) -> Result<Self, Status> {
+        let filter = filter.unwrap_or_default();
+        let host = (!filter.host.is_empty())
+            .then(|| names::host(core, &filter.host))
+            .transpose()?;
+        if !filter.guest.is_empty() {
+            filter
+                .guest
+                .parse::<decant_core::GuestId>()
+                .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        }
+        Ok(Self { host, filter })
+    }
+
+    fn covers(&self, infra: &str, host: &str, guest: &str) -> bool {
+        self.host
+            .as_ref()
+            .is_none_or(|id| id.infra.as_str() == infra && id.name.as_str() == host)
+            && (self.filter.guest.is_empty() || self.filter.guest == guest)
+    }
+
+    /// Oldest first, each with the token of its place.
+    fn records<'a>(&self, core: &'a Core) -> Vec<(String, &'a Record)> {
+        let selected = core.records().filter(|Record { spec, .. }| {
+            self.covers(
+                spec.infra.as_str(),
+                spec.host.as_str(),
+                &spec.guest.to_string(),
+            )
+        });
+        let mut records: Vec<_> = selected
+            .filter(|record| record.is_active() || !self.filter.active_only)
+            .map(|record| {
+                (
+                    format!(
+                        "{:020}-{}",
+                        record.status.started_at.as_nanosecond(),
+                        record.id
+                    ),
+                    record,
+                )
+            })
+            .collect();
+        records.sort_by(|a, b| a.0.cmp(&b.0));
+        records
+    }
+}
+
+pub fn list_evacuations(
+    leader: &Leader,
+    request: ListEvacuationsRequest,
+) -> Result<ListEvacuationsResponse, Status> {
+    let size = if request.page_size == 0 {
+        PAGE_SIZE
+    } else {
+        PAGE_SIZE.min(request.page_size as usize)
+    };
+    let mut page = ListEvacuationsResponse {
+        now: Some(timestamp(leader.clock.now())),
+        ..Default::default()
+    };
+    let (mut bytes, mut last) = (0, String::new());
+    let records = Selection::new(&leader.core, request.filter)?.records(&leader.core);
+    for (token, record) in records
+        .into_iter()
+        .filter(|(token, _)| *token > request.page_token)
+    {
+        if page.evacuations.len() == size || bytes > PAGE_BYTES {
+            page.next_page_token = last;
+            break;
+        }
+        let evacuation = outbound::evacuation(&leader.core, record);
+        (bytes, last) = (bytes + prost::Message::encoded_len(&evacuation), token);
+        page.evacuations.push(evacuation);
+    }
+    Ok(page)
+}
+
+pub fn get_evacuation(
+    leader: &Leader,
+    request: GetEvacuationRequest,
+) -> Result<GetEvacuationResponse, Status> {
+    let record = names::evacuation(&leader.core, &request.target)?;
+    Ok(GetEvacuationResponse {
+        evacuation: Some(outbound::evacuation(&leader.core, record)),
+        now: Some(timestamp(leader.clock.now())),
+    })
+}
+
+pub fn watch_evacuations(
+    leader: &Leader,
+    request: WatchEvacuationsRequest,
+) -> Result<Stream<WatchEvacuationsResponse>, Status> {
+    let (core, clock) = (&leader.core, leader.clock);
+    let selection = Selection::new(core, request.filter)?;
+    let present: Vec<_> = selection
+        .records(core)
+        .into_iter()
+        .map(|(_, record)| Event::Evacuation(outbound::evacuation(core, record)))
+        .collect();
+    let changes = BroadcastStream::new(leader.changes.subscribe()).filter_map(move |change| {
+        ready(match change.as_deref() {
+            Ok(Event::Evacuation(it)) if !selection.covers(&it.infra, &it.host, &it.guest) => None,
+            Ok(event) => Some(Ok(event.clone())),
+            Err(_) => Some(Err(Status::aborted(
+                "the watch has fallen too far behind; call again",
+            ))),
+        })
+    });
+    let end = stream::once(ready(Err(Status::unavailable(
+        "this replica no longer leads; call again",
+    ))));
+    let events = stream::iter(present.into_iter().chain([Event::Synced(true)]).map(Ok))
+        .chain(changes)
+        .chain(end);
+    Ok(events
+        .map(move |event| {
+            Ok(WatchEvacuationsResponse {
+                now: Some(timestamp(clock.now())),
+                event: Some(event?),
+            })
+        })
+        .boxed())
+}
+
+pub fn list_agents(leader: &Leader, _: ListAgentsRequest) -> Result<ListAgentsResponse, Status> {
+    Ok(ListAgentsResponse {
+        agents: leader.list_agents(),
+        now: Some(timestamp(leader.clock.now())),
+    })
+}
+
+pub fn list_hosts(leader: &Leader, request: ListHostsRequest) -> Result<ListHostsResponse, Status> {
+    let (core, named) = (&leader.core, !request.host.is_empty());
+    let hosts = if named {
+        [names::host(core, &request.host)?].into()
+    } else {
+        core.hosts()
+    };
+    let hosts = hosts.into_iter().map(|id| {
+        let host = core.host(&id);
+        let list = |vms: &[_]| {
+            vms.iter()
+                .copied()
+                .filter(|_| named)
+                .map(outbound::vm_name)
+                .collect()
+        };
+        let evacuations = host
+            .evacuations
+            .iter()
+            .map(|record| outbound::evacuation(core, record));
+        HostStatus {
+            infra: id.infra.to_string(),
+            name: id.name.to_string(),
+            cordoned: host.cordoned,
+            stale: host.stale,
+            clear: host.vms.is_empty() && !host.stale,
+            vm_count: outbound::count(host.vms.len()),
+            vms: list(&host.vms),
+            other_vm_count: outbound::count(host.other_vms.len()),
+            other_vms: list(&host.other_vms),
+            // The whole fleet's histories would not fit one message.
+            evacuations: evacuations
+                .map(|it| {
+                    if named {
+                        it
+                    } else {
+                        Evacuation {
+                            history: Vec::new(),
+                            advice: Vec::new(),
+                            ..it
+                        }
+                    }
+                })
+                .collect(),
+        }
+    });
+    Ok(ListHostsResponse {
+        hosts: hosts.collect(),
+        now: Some(timestamp(leader.clock.now())),
+    })
+}
+
+pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse, Status> {
+    let mut findings = Vec::new();
+    for of_check in leader.core.diagnose().chunk_by(|a, b| a.check == b.check) {
+        let all = of_check.iter().map(|it| Finding {
+            check: format!("{:?}", it.check).to_lowercase(),
+            error: it.error,
+            subject: it.subject.clone(),
+            message: it.message.clone(),
+            fix: it.fix.clone(),
+        });
+        let more = of_check.len().saturating_sub(FINDINGS_PER_CHECK);
+        let rest = all.clone().nth(FINDINGS_PER_CHECK).map(|next| Finding {
+            subject: format!("{} and {} more", next.subject, more - 1),
+            ..next
+        });
+        findings.extend(all.take(FINDINGS_PER_CHECK).chain(rest));
+    }
+    // The core knows that a fence is missing, and the probe knows why.
+    let fences = leader.capi.fences();
+    for finding in findings
+        .iter_mut()
+        .filter(|finding| finding.check == "fence" && !finding.error)
+    {
+        let namespace = finding.subject.split('/').next();
+        let probed = fences
+            .iter()
+            .find(|(name, _)| Some(name.as_str()) == namespace);
+        let cause = probed
+            .and_then(|(_, fence)| fence.clone().err())
+            .or_else(|| leader.capi.limitations().pop());
+        finding.fix = cause.unwrap_or_else(|| finding.fix.clone());
+    }
+    for agent in leader.list_agents() {
+        let Some(cluster) = agent.cluster else {
+            continue;
+        };
+        let mut warn = |message: String, fix: &str| {
+            findings.push(Finding {
+                check: "kubevirt".to_owned(),
+                error: false,
+                subject: agent.name.clone(),
+                message,
+                fix: fix.to_owned(),
+            });
+        };
+        let mut numbers = cluster
+            .kubevirt_version
+            .trim_start_matches('v')
+            .split('.')
+            .map(|number| number.parse::<u32>().ok());
+        if numbers
+            .next()
+            .flatten()
+            .zip(numbers.next().flatten())
+            .is_some_and(|version| version < CANCEL_SINCE)
+        {
+            warn(
+                format!(
+                    "KubeVirt {} cannot clear a mark, so a cancelled evacuation leaves its mark behind",
+                    cluster.kubevirt_version
+                ),
+                "upgrade to KubeVirt 1.7 or later",
+            );
+        }
+        for limitation in cluster.limitations {
+            warn(
+                limitation,
+                "if the feature is wanted, install what is missing or give the infra actuator the right to read it",
+            );
+        }
+    }
+    Ok(DiagnoseResponse { findings })
+}

@@ -1,0 +1,284 @@
+//! The agents that are connected. Of several replicas for one subject, the first acts.
+
+use std::{collections::BTreeMap, fmt};
+
+use decant_core::{GuestId, InfraName, Input};
+use decant_proto::{
+    timestamp,
+    v1::{self as pb, link_response::Message},
+};
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+use tonic::Status;
+
+use super::Leader;
+use crate::wire::outbound;
+
+/// What an agent speaks for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Infra(InfraName),
+    Guest(GuestId),
+}
+
+impl Subject {
+    pub fn lost(&self) -> Input {
+        match self {
+            Self::Infra(infra) => Input::InfraLost(infra.clone()),
+            Self::Guest(guest) => Input::GuestLost(guest.clone()),
+        }
+    }
+
+    pub fn kind(&self) -> pb::AgentKind {
+        match self {
+            Self::Infra(_) => pb::AgentKind::Infra,
+            Self::Guest(_) => pb::AgentKind::Guest,
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Infra(infra) => infra.fmt(f),
+            Self::Guest(guest) => guest.fmt(f),
+        }
+    }
+}
+
+/// One open stream.
+pub struct Replica {
+    pub name: String,
+    pub version: String,
+    pub certificate_expiry: Option<Timestamp>,
+    /// Why its view is incomplete; `None` once it is complete.
+    pub partial: Option<String>,
+    pub cluster: Option<pb::InfraCluster>,
+    pub outbox: mpsc::Sender<pb::LinkResponse>,
+    /// Ends the stream with this status.
+    pub end: oneshot::Sender<Status>,
+}
+
+/// Tells one stream from the others of its subject.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    pub subject: Subject,
+    number: u64,
+}
+
+/// A replica with the time it connected, or the lack of one.
+type State<'a> = (Subject, pb::AgentState, Option<(Timestamp, &'a Replica)>);
+
+#[derive(Default)]
+pub struct Agents {
+    seats: BTreeMap<Subject, Vec<(u64, Timestamp, Replica)>>,
+    questions: BTreeMap<u64, (Subject, oneshot::Sender<pb::answer::Result>)>,
+    counter: u64,
+}
+
+impl Agents {
+    /// The replica in `seat`, if it is the one that acts.
+    pub fn acting(&mut self, seat: &Seat) -> Option<&mut Replica> {
+        let (number, _, replica) = self.seats.get_mut(&seat.subject)?.first_mut()?;
+        (*number == seat.number).then_some(replica)
+    }
+
+    pub fn has_standby(&self, subject: &Subject) -> bool {
+        self.seats
+            .get(subject)
+            .is_some_and(|replicas| replicas.len() > 1)
+    }
+
+    /// Takes an answer, from the agent that was asked alone.
+    pub fn answer(&mut self, from: &Subject, answer: pb::Answer) {
+        if self
+            .questions
+            .get(&answer.id)
+            .is_some_and(|(asked, _)| asked == from)
+            && let (Some((_, waiting)), Some(result)) =
+                (self.questions.remove(&answer.id), answer.result)
+        {
+            let _ = waiting.send(result);
+        }
+    }
+
+    /// Every replica, and every subject that the core needs and that has none.
+    pub fn states(&self, core: &decant_core::Core) -> Vec<State<'_>> {
+        let needed = core
+            .infras()
+            .into_iter()
+            .cloned()
+            .map(Subject::Infra)
+            .chain(core.guests().cloned().map(Subject::Guest));
+        let away = needed
+            .filter(|subject| !self.seats.contains_key(subject))
+            .map(|subject| (subject, pb::AgentState::Away, None));
+        let connected = self.seats.iter().flat_map(|(subject, replicas)| {
+            replicas
+                .iter()
+                .enumerate()
+                .map(|(place, (_, since, replica))| {
+                    let state = match (place, &replica.partial) {
+                        (0, None) => pb::AgentState::Synced,
+                        (0, Some(_)) => pb::AgentState::Partial,
+                        _ => pb::AgentState::Standby,
+                    };
+                    (subject.clone(), state, Some((*since, replica)))
+                })
+        });
+        let mut states: Vec<_> = connected.chain(away).collect();
+        states.sort_by(|a, b| a.0.cmp(&b.0));
+        states
+    }
+}
+
+impl Leader {
+    pub fn seat(&mut self, subject: Subject, replica: Replica) -> Seat {
+        self.agents.counter += 1;
+        let seat = Seat {
+            subject: subject.clone(),
+            number: self.agents.counter,
+        };
+        let acts = !self.agents.seats.contains_key(&subject);
+        tracing::info!(%subject, replica = replica.name, acts, "an agent has connected");
+        let greeting = if acts {
+            Message::Welcome(pb::Welcome {})
+        } else {
+            Message::Standby(pb::Standby {})
+        };
+        let _ = replica.outbox.try_send(self.stamp(greeting));
+        self.agents.seats.entry(subject).or_default().push((
+            seat.number,
+            self.clock.now(),
+            replica,
+        ));
+        seat
+    }
+
+    /// Ends a stream, unless it has ended. If its replica acted, the next one does now.
+    pub fn unseat(&mut self, Seat { subject, number }: &Seat, why: Status) {
+        let Some(replicas) = self.agents.seats.get_mut(subject) else {
+            return;
+        };
+        let Some(place) = replicas.iter().position(|(seated, ..)| seated == number) else {
+            return;
+        };
+        let (.., replica) = replicas.remove(place);
+        if replicas.is_empty() {
+            self.agents.seats.remove(subject);
+        }
+        tracing::info!(%subject, replica = replica.name, cause = why.message(), "an agent has left");
+        let _ = replica.end.send(why);
+        if place == 0 {
+            self.apply(subject.lost());
+            self.send(subject, Message::Welcome(pb::Welcome {}));
+        }
+    }
+
+    /// Sends to the replica that acts, if there is one and this is still the leader.
+    pub(super) fn send(&mut self, subject: &Subject, message: Message) {
+        let Some((number, _, replica)) = self
+            .agents
+            .seats
+            .get(subject)
+            .and_then(|replicas| replicas.first())
+        else {
+            return;
+        };
+        if self.term.still_leader() && replica.outbox.try_send(self.stamp(message)).is_err() {
+            // No command may be skipped, so it has to start over.
+            let seat = Seat {
+                subject: subject.clone(),
+                number: *number,
+            };
+            self.unseat(
+                &seat,
+                Status::resource_exhausted("the agent does not read its commands"),
+            );
+        }
+    }
+
+    fn stamp(&self, message: Message) -> pb::LinkResponse {
+        pb::LinkResponse {
+            epoch: self.term.epoch(),
+            now: Some(timestamp(self.clock.now())),
+            message: Some(message),
+        }
+    }
+
+    /// The receiver fails at once if the agent is away.
+    pub fn question(
+        &mut self,
+        subject: Subject,
+        about: pb::question::Subject,
+    ) -> oneshot::Receiver<pb::answer::Result> {
+        let (waiting, answer) = oneshot::channel();
+        self.agents
+            .questions
+            .retain(|_, (_, waiting)| !waiting.is_closed());
+        if self.agents.seats.contains_key(&subject) {
+            self.agents.counter += 1;
+            let id = self.agents.counter;
+            self.send(
+                &subject,
+                Message::Question(pb::Question {
+                    id,
+                    subject: Some(about),
+                }),
+            );
+            self.agents.questions.insert(id, (subject, waiting));
+        }
+        answer
+    }
+
+    pub fn list_agents(&self) -> Vec<pb::Agent> {
+        let core = &self.core;
+        let agents = self
+            .agents
+            .states(core)
+            .into_iter()
+            .map(|(subject, state, seated)| {
+                let (since, objects, infra) = match &subject {
+                    Subject::Infra(infra) => {
+                        (core.infra_since(infra), core.vm_count(infra), Some(infra))
+                    }
+                    Subject::Guest(guest) => {
+                        (core.guest_since(guest), core.node_count(guest), None)
+                    }
+                };
+                let since = seated
+                    .filter(|_| state == pb::AgentState::Standby)
+                    .map_or(since, |(since, _)| since);
+                let replica = seated.map(|(_, replica)| replica);
+                pb::Agent {
+                    kind: subject.kind().into(),
+                    name: subject.to_string(),
+                    state: state.into(),
+                    since: Some(timestamp(since)),
+                    replica: replica
+                        .map(|replica| replica.name.clone())
+                        .unwrap_or_default(),
+                    version: replica
+                        .map(|replica| replica.version.clone())
+                        .unwrap_or_default(),
+                    message: replica
+                        .and_then(|replica| replica.partial.clone())
+                        .unwrap_or_default(),
+                    objects: if state == pb::AgentState::Standby {
+                        0
+                    } else {
+                        outbound::count(objects)
+                    },
+                    certificate_expiry: replica
+                        .and_then(|replica| replica.certificate_expiry)
+                        .map(timestamp),
+                    cluster: replica.and_then(|replica| replica.cluster.clone()),
+                    pause: infra
+                        .and_then(|infra| core.pause(infra))
+                        .map(outbound::order),
+                    breaker_open: infra.is_some_and(|infra| core.breaker_is_open(infra)),
+                }
+            });
+        agents.collect()
+    }
+}

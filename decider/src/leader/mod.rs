@@ -1,0 +1,324 @@
+//! One term of leadership: a single task owns the core, and everything else sends it jobs.
+//!
+//! After each batch of jobs it settles the core, starts the writes and sends the commands. A job
+//! never waits, so no guest, operator or slow API server can hold up another.
+
+pub mod agents;
+mod metrics;
+mod office;
+mod story;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use decant_core::{
+    Core, EvacuationId, Input, Written,
+    command::{Action, Dispatch, Target},
+    record::Record,
+};
+use decant_proto::v1::{
+    self as pb, link_response::Message, watch_evacuations_response::Event as Change,
+};
+use decant_runtime::{
+    backoff::Backoff,
+    k8s::{self, Event},
+    lease::Term,
+};
+use tokio::{
+    sync::{broadcast, mpsc, oneshot, watch},
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tonic::Status;
+
+pub use self::office::{Door, Office};
+use self::{
+    agents::{Agents, Subject},
+    metrics::Metrics,
+};
+use crate::{
+    capi::{self, Capi},
+    clock::Clock,
+    store::{
+        controls::Controls,
+        evacuations::{Evacuations, Object, Version},
+    },
+    wire::outbound,
+};
+
+/// Senders wait when this many jobs do, which slows their streams and nothing else.
+const JOBS: usize = 1024;
+/// Gauges and Events are brought up to date this long after a change, out of the commands' way.
+const TELL_AFTER: Duration = Duration::from_millis(250);
+
+type Job = Box<dyn FnOnce(&mut Leader) + Send>;
+
+/// The way to one term's leader.
+#[derive(Clone)]
+pub struct Mailbox(mpsc::Sender<Job>);
+
+impl Mailbox {
+    /// Runs `job` in the leader's task.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Leader) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let (answer, answered) = oneshot::channel();
+        self.tell(move |leader| drop(answer.send(job(leader))))
+            .await?;
+        answered.await.map_err(|_| term_over())
+    }
+
+    /// Like [`Self::ask`], without waiting for the job to run.
+    pub async fn tell(&self, job: impl FnOnce(&mut Leader) + Send + 'static) -> Result<(), Status> {
+        self.0.send(Box::new(job)).await.map_err(|_| term_over())
+    }
+}
+
+fn term_over() -> Status {
+    Status::unavailable("this replica no longer leads; call again")
+}
+
+pub struct Leader {
+    pub core: Core,
+    pub agents: Agents,
+    pub capi: Capi,
+    pub clock: Clock,
+    /// Each change to a stored record.
+    pub changes: broadcast::Sender<Arc<Change>>,
+    /// The controls that the core has been told.
+    pub controls: watch::Sender<Controls>,
+    term: Term,
+    mailbox: Mailbox,
+    store: Evacuations,
+    versions: BTreeMap<EvacuationId, Version>,
+    /// Paces the answers to failed writes, after which the core writes again.
+    backoffs: BTreeMap<EvacuationId, Backoff>,
+    metrics: Metrics,
+    events: Vec<(Subject, pb::VmEvent)>,
+    /// The core has been told something since it was last settled.
+    unsettled: bool,
+    /// Dropped with the term, and its tasks with it.
+    tasks: JoinSet<()>,
+}
+
+impl Leader {
+    pub fn apply(&mut self, input: Input) {
+        self.core.apply(input, self.clock.now());
+        self.unsettled = true;
+    }
+
+    /// Returns the later epoch that the store has shown, if that is what ended the term.
+    async fn run(mut self, mut jobs: mpsc::Receiver<Job>) -> Option<u64> {
+        let (mut batch, mut tell_at) = (Vec::new(), None);
+        while self.term.still_leader() && self.core.deposed_by().is_none() {
+            let wake = self.settle();
+            let now = Instant::now();
+            if tell_at.take_if(|at| *at <= now).is_some() {
+                self.tell();
+            } else {
+                tell_at.get_or_insert(now + TELL_AFTER);
+            }
+            let wake = wake
+                .into_iter()
+                .chain(tell_at)
+                .chain(self.unsettled.then_some(now))
+                .min();
+            tokio::select! {
+                _ = jobs.recv_many(&mut batch, JOBS) => {}
+                event = self.capi.next() => self.machines_changed(event),
+                () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
+            }
+            for job in batch.drain(..) {
+                job(&mut self);
+            }
+            while self.tasks.try_join_next().is_some() {}
+        }
+        self.core.deposed_by()
+    }
+
+    /// Returns when the core next wants to be settled.
+    fn settle(&mut self) -> Option<Instant> {
+        self.unsettled = false;
+        let output = self.core.settle(self.clock.now());
+        for record in output.writes {
+            self.write(record);
+        }
+        for dispatch in output.dispatches {
+            self.dispatch(dispatch);
+        }
+        for (before, record) in output.stored {
+            self.announce(before.as_ref(), &record);
+        }
+        for id in output.expired {
+            self.remove(id);
+        }
+        output.wake.map(|wake| self.clock.instant(wake))
+    }
+
+    fn write(&mut self, record: Record) {
+        let (id, store, term, mailbox) = (
+            record.id.clone(),
+            self.store.clone(),
+            self.term.clone(),
+            self.mailbox.clone(),
+        );
+        let version = self.versions.get(&id).copied();
+        let pause = self.backoffs.entry(id.clone()).or_default().delay();
+        self.tasks.spawn(async move {
+            let result = store.write(record, version, || term.still_leader()).await;
+            if let Err(error) = &result {
+                tracing::warn!(evacuation = %id, error = k8s::describe(error), "cannot store it; nothing new is commanded until that works");
+                tokio::time::sleep(pause).await;
+            }
+            let _ = mailbox.tell(|leader| leader.written(id, result.ok())).await;
+        });
+    }
+
+    fn written(&mut self, id: EvacuationId, result: Option<(Written, Version)>) {
+        let written = result.map_or(Written::Failed, |(written, version)| {
+            self.backoffs.remove(&id);
+            self.note_version(&id, version);
+            written
+        });
+        self.metrics.count_write(&written);
+        self.apply(Input::Written(id, written));
+    }
+
+    /// Returns whether `version` is news.
+    fn note_version(&mut self, id: &EvacuationId, version: Version) -> bool {
+        let known = self.versions.entry(id.clone()).or_default();
+        version > std::mem::replace(known, version.max(*known))
+    }
+
+    fn store_changed(&mut self, event: Event<Object>) {
+        match event {
+            Event::Applied(_, object) if self.note_version(object.id(), object.version()) => {
+                let id = object.id().clone();
+                let input = match object.record() {
+                    Ok(record) => Input::Record(Box::new(record)),
+                    Err(_) => Input::RecordLost(id),
+                };
+                self.apply(input);
+            }
+            Event::Deleted(key) => {
+                let id = EvacuationId::from(key.name);
+                let known = self.versions.remove(&id).is_some();
+                self.apply(Input::RecordLost(id.clone()));
+                if self.core.record(&id).is_some() {
+                    tracing::warn!(evacuation = %id, "it was deleted while it still matters, and is written again; cancel or release it instead");
+                } else if known {
+                    self.publish(|_| Change::Removed(id.to_string()));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn machines_changed(&mut self, event: capi::Event) {
+        match event {
+            capi::Event::Partial(cause) => {
+                tracing::debug!(cause, "the view of Machines is incomplete");
+                self.apply(Input::MachinesSynced(false));
+            }
+            capi::Event::Snapshot(machines) => {
+                let mut all: BTreeMap<_, _> =
+                    self.core.machines().map(|id| (id.clone(), None)).collect();
+                all.extend(
+                    machines
+                        .into_iter()
+                        .map(|(id, machine)| (id, Some(machine))),
+                );
+                self.machines_changed(capi::Event::Update(all.into_iter().collect()));
+                self.apply(Input::MachinesSynced(true));
+            }
+            capi::Event::Update(machines) => {
+                for (id, machine) in machines {
+                    self.apply(Input::Machine(id, machine));
+                }
+            }
+            capi::Event::Report {
+                machine,
+                generation,
+                report,
+            } => self.apply(Input::Report(Target::Machine(machine), generation, report)),
+        }
+    }
+
+    fn remove(&mut self, id: EvacuationId) {
+        let Some(version) = self.versions.get(&id).copied() else {
+            return;
+        };
+        let store = self.store.clone();
+        self.tasks.spawn(async move {
+            let mut backoff = Backoff::default();
+            while let Err(error) = store.delete(&id, version).await {
+                tracing::warn!(evacuation = %id, error = k8s::describe(&error), "cannot remove the finished record");
+                backoff.wait().await;
+            }
+        });
+    }
+
+    fn dispatch(
+        &mut self,
+        Dispatch {
+            target,
+            generation,
+            command,
+        }: Dispatch,
+    ) {
+        let record = command
+            .as_ref()
+            .and_then(|command| self.core.record(command.evacuation.as_ref()?));
+        let traceparent = record.map(story::traceparent).unwrap_or_default();
+        let (subject, key, vm) = match &target {
+            Target::Vm(id) => (Subject::Infra(id.infra.clone()), id.to_string(), Some(id)),
+            Target::Node(guest, node) => (Subject::Guest(guest.clone()), node.to_string(), None),
+            Target::Machine(id) => {
+                let command = command.and_then(|command| match command.action {
+                    Action::Machine(command) => Some(command),
+                    _ => None,
+                });
+                return self
+                    .capi
+                    .command(id.clone(), generation, command, traceparent);
+            }
+        };
+        let command = pb::Command {
+            evacuation: record
+                .map(|record| record.id.to_string())
+                .unwrap_or_default(),
+            action: command.and_then(|command| outbound::action(command.action, vm, &key)),
+            key,
+            generation,
+            traceparent,
+        };
+        self.send(&subject, Message::Command(command));
+    }
+
+    /// Tells of a stored change: in the log, the trace, the metrics, watches and Events.
+    fn announce(&mut self, before: Option<&Record>, record: &Record) {
+        story::log(before, record);
+        for span in story::export_spans(before, record) {
+            self.metrics.observe_phase(span);
+        }
+        self.metrics.count_change(before, record);
+        let subject = Subject::Infra(record.spec.infra.clone());
+        self.events
+            .extend(story::events(before, record).map(|event| (subject.clone(), event)));
+        self.publish(|core| Change::Evacuation(outbound::evacuation(core, record)));
+    }
+
+    fn publish(&self, change: impl FnOnce(&Core) -> Change) {
+        if self.changes.receiver_count() > 0 {
+            let _ = self.changes.send(Arc::new(change(&self.core)));
+        }
+    }
+
+    fn tell(&mut self) {
+        for (subject, event) in std::mem::take(&mut self.events) {
+            self.send(&subject, Message::Event(event));
+        }
+        self.metrics
+            .set_gauges(&self.core, &self.agents, self.clock.now());
+    }
+}

@@ -1,0 +1,229 @@
+//! Taking office: each term starts from a fresh read of all that is stored, and ends with the Lease.
+
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+
+use decant_core::{Core, Input, Settings, record::Record};
+use decant_runtime::{
+    Process,
+    http::Condition,
+    k8s::Event,
+    lease::{Leadership, Term},
+};
+use futures::{Stream, StreamExt};
+use kube::Client;
+use tokio::{
+    sync::{broadcast, mpsc, watch},
+    task::JoinSet,
+};
+use tonic::Status;
+
+use super::{JOBS, Leader, Mailbox, agents::Agents, metrics::Metrics};
+use crate::{
+    capi::Capi,
+    clock::{self, Clock},
+    flags::Flags,
+    store::{
+        controls::{self, Controls},
+        evacuations::{Evacuations, Object},
+        policies::{self, Found},
+    },
+};
+
+/// A call that comes while the records are being read waits this long for them.
+const DOOR_WAIT: Duration = Duration::from_secs(10);
+/// How far a watcher may fall behind: a change for each of a few thousand evacuations.
+const CHANGES: usize = 4096;
+
+pub struct Office {
+    client: Client,
+    namespace: Arc<str>,
+    settings: Settings,
+    metrics: Metrics,
+    mailbox: watch::Sender<Option<Mailbox>>,
+    /// Evacuations, policies and controls. A follower reads none of them, and is ready.
+    conditions: [Condition; 3],
+}
+
+/// The way to whichever term is current.
+#[derive(Clone)]
+pub struct Door {
+    pub client: Client,
+    pub namespace: Arc<str>,
+    mailbox: watch::Receiver<Option<Mailbox>>,
+}
+
+impl Door {
+    pub async fn enter(&self) -> Result<Mailbox, Status> {
+        let mut mailbox = self.mailbox.clone();
+        let open = async { mailbox.wait_for(Option::is_some).await.ok()?.clone() };
+        let open = tokio::time::timeout(DOOR_WAIT, open).await.ok().flatten();
+        open.ok_or_else(|| {
+            Status::unavailable("the decider has not read its records yet; its /readyz says why")
+        })
+    }
+}
+
+impl Office {
+    pub fn new(client: Client, flags: &Flags, process: &Process) -> Self {
+        Self {
+            client,
+            namespace: flags.namespace.as_str().into(),
+            settings: flags.settings(),
+            metrics: Metrics::register(&process.metrics),
+            mailbox: watch::Sender::new(None),
+            conditions: ["evacuations", "policies", "pauses"]
+                .map(|name| process.readiness.condition(name)),
+        }
+    }
+
+    pub fn door(&self) -> Door {
+        Door {
+            client: self.client.clone(),
+            namespace: self.namespace.clone(),
+            mailbox: self.mailbox.subscribe(),
+        }
+    }
+
+    /// Leads whenever this replica has the Lease.
+    pub async fn hold(self, leadership: Leadership) {
+        loop {
+            self.conditions.iter().for_each(Condition::ready);
+            let term = leadership.acquired().await;
+            tokio::select! {
+                () = term.lost() => {}
+                later = self.lead(term.clone()) => {
+                    // Records restored from another cluster's backup can carry any epoch.
+                    leadership.exceed(later.unwrap_or_default());
+                    term.lost().await;
+                }
+            }
+            self.mailbox.send_replace(None);
+            self.metrics.clear_gauges();
+        }
+    }
+
+    async fn lead(&self, term: Term) -> Option<u64> {
+        let [records_ready, policies_ready, controls_ready] = self.conditions.clone();
+        let store = Evacuations::new(self.client.clone(), &self.namespace);
+        let mut changes = store.watch(records_ready);
+        let mut policies = policies::watch(self.client.clone(), policies_ready).boxed();
+        let mut controls =
+            controls::watch(self.client.clone(), &self.namespace, controls_ready).boxed();
+        let (objects, first_policies, first_controls, clock) = tokio::join!(
+            list(&mut changes),
+            policies.next(),
+            controls.next(),
+            Clock::local().checked(&self.client)
+        );
+
+        let now = clock.now();
+        let versions = objects
+            .iter()
+            .map(|object| (object.id().clone(), object.version()))
+            .collect();
+        let records: Vec<_> = objects
+            .into_iter()
+            .map(|object| {
+                let id = object.id().clone();
+                object
+                    .record()
+                    .unwrap_or_else(|spec| Record::damaged(id, *spec, now))
+            })
+            .collect();
+        tracing::info!(epoch = term.epoch(), records = records.len(), "leading");
+
+        let (sender, jobs) = mpsc::channel(JOBS);
+        let mailbox = Mailbox(sender);
+        let mut leader = Leader {
+            core: Core::new(self.settings.clone(), term.epoch(), records, now),
+            agents: Agents::default(),
+            capi: Capi::start(self.client.clone(), term.clone(), &self.namespace),
+            clock,
+            changes: broadcast::Sender::new(CHANGES),
+            controls: watch::Sender::default(),
+            term,
+            mailbox: mailbox.clone(),
+            store,
+            versions,
+            backoffs: BTreeMap::new(),
+            metrics: self.metrics.clone(),
+            events: Vec::new(),
+            unsettled: false,
+            tasks: JoinSet::new(),
+        };
+        let mut set_policies = policy_setter(self.client.clone());
+        set_policies(&mut leader, first_policies.unwrap_or_default());
+        set_controls(&mut leader, first_controls.unwrap_or_default());
+
+        leader.follow(changes, Leader::store_changed);
+        leader.follow(policies, set_policies);
+        leader.follow(controls, set_controls);
+        leader.follow(clock_checks(clock, self.client.clone()), |leader, clock| {
+            leader.clock = clock
+        });
+        self.mailbox.send_replace(Some(mailbox));
+        leader.run(jobs).await
+    }
+}
+
+impl Leader {
+    /// Hands each item of `stream` to `take`, for the rest of the term.
+    fn follow<T: Send + 'static>(
+        &mut self,
+        stream: impl Stream<Item = T> + Send + 'static,
+        take: impl FnMut(&mut Self, T) + Clone + Send + 'static,
+    ) {
+        let mailbox = self.mailbox.clone();
+        self.tasks.spawn(async move {
+            let mut stream = pin!(stream);
+            while let Some(item) = stream.next().await {
+                let mut take = take.clone();
+                let _ = mailbox.tell(move |leader| take(leader, item)).await;
+            }
+        });
+    }
+}
+
+/// Reads up to the end of the first complete list.
+async fn list(changes: &mut (impl Stream<Item = Event<Object>> + Unpin)) -> Vec<Object> {
+    let mut objects = BTreeMap::new();
+    while let Some(event) = changes.next().await {
+        match event {
+            Event::Applied(key, object) => drop(objects.insert(key, object)),
+            Event::Deleted(key) | Event::Malformed(key, _) => drop(objects.remove(&key)),
+            Event::Partial(_) => {}
+            Event::Complete => break,
+        }
+    }
+    objects.into_values().collect()
+}
+
+fn policy_setter(client: Client) -> impl FnMut(&mut Leader, Vec<Found>) + Clone + Send + 'static {
+    move |leader, found| {
+        let policies: Vec<_> = found.iter().map(|found| found.policy.clone()).collect();
+        if policies != leader.core.policies() {
+            leader.apply(Input::Policies(policies));
+            leader
+                .tasks
+                .spawn(policies::write_conditions(client.clone(), found));
+        }
+    }
+}
+
+fn set_controls(leader: &mut Leader, controls: Controls) {
+    let before = leader.controls.send_replace(controls.clone());
+    for infra in before.keys().chain(controls.keys()) {
+        leader.apply(Input::Control(
+            infra.clone(),
+            controls.get(infra).cloned().unwrap_or_default(),
+        ));
+    }
+}
+
+fn clock_checks(clock: Clock, client: Client) -> impl Stream<Item = Clock> {
+    futures::stream::unfold((clock, client), |(clock, client)| async move {
+        tokio::time::sleep(clock::CHECK_EVERY).await;
+        let clock = clock.checked(&client).await;
+        Some((clock, (clock, client)))
+    })
+}

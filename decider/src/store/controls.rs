@@ -1,0 +1,113 @@
+//! Pauses and resumes, in one ConfigMap with a key of JSON for each infra cluster.
+
+use std::collections::BTreeMap;
+
+use decant_core::{
+    Control, InfraName,
+    record::{Order, OrderKind},
+};
+use decant_runtime::{
+    http::Condition,
+    k8s::{self, Event, Watch},
+};
+use futures::{Stream, StreamExt, future::ready};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, api::PostParams};
+
+const NAME: &str = "decant-infras";
+/// Each conflict means that another operator's order went through.
+const TRIES: usize = 5;
+
+pub type Controls = BTreeMap<InfraName, Control>;
+
+/// Yields all the controls, first when they are known and then with each change.
+pub fn watch(
+    client: Client,
+    namespace: &str,
+    condition: Condition,
+) -> impl Stream<Item = Controls> + use<> {
+    let (mut controls, mut complete) = (Controls::new(), false);
+    let events = Watch::of::<ConfigMap>(client, Some(namespace))
+        .named(NAME)
+        .reporting(condition)
+        .stream::<ConfigMap>();
+    events.filter_map(move |event| {
+        match event {
+            Event::Partial(_) => complete = false,
+            Event::Complete => complete = true,
+            Event::Applied(_, map) => {
+                controls = map
+                    .data
+                    .iter()
+                    .flatten()
+                    .map(|(infra, json)| (infra.into(), read(json)))
+                    .collect()
+            }
+            Event::Malformed(..) => {}
+            Event::Deleted(_) => controls.clear(),
+        }
+        ready(complete.then(|| controls.clone()))
+    })
+}
+
+/// What cannot be read may have been a pause.
+fn read(json: &str) -> Control {
+    serde_json::from_str(json).unwrap_or_else(|error| {
+        let reason = format!("its entry in the ConfigMap {NAME} cannot be read: {error}");
+        let pause = Order {
+            action: OrderKind::Pause,
+            by: "the decider".to_owned(),
+            reason,
+            at: jiff::Timestamp::UNIX_EPOCH,
+        };
+        Control {
+            pause: Some(pause),
+            resume: None,
+        }
+    })
+}
+
+/// Stores a pause or a resume.
+pub async fn write(
+    client: Client,
+    namespace: &str,
+    infra: &InfraName,
+    order: &Order,
+) -> kube::Result<()> {
+    let api = Api::<ConfigMap>::namespaced(client, namespace);
+    let attempt = async || {
+        let found = k8s::call(api.get_opt(NAME)).await?;
+        let exists = found.is_some();
+        let mut map = found.unwrap_or_default();
+        map.metadata.name = Some(NAME.to_owned());
+        let json = map
+            .data
+            .get_or_insert_default()
+            .entry(infra.to_string())
+            .or_insert_with(|| "{}".to_owned());
+        let control = match order.action {
+            OrderKind::Pause => Control {
+                pause: Some(order.clone()),
+                ..read(json)
+            },
+            _ => Control {
+                pause: None,
+                resume: Some(order.clone()),
+            },
+        };
+        *json = serde_json::to_string(&control).map_err(kube::Error::SerdeError)?;
+        let params = PostParams::default();
+        if exists {
+            k8s::call(api.replace(NAME, &params, &map)).await
+        } else {
+            k8s::call(api.create(&params, &map)).await
+        }
+    };
+    let mut result = attempt().await;
+    for _ in 1..TRIES {
+        if result.as_ref().err().and_then(k8s::code) == Some(409) {
+            result = attempt().await;
+        }
+    }
+    result.map(drop)
+}

@@ -1,0 +1,231 @@
+//! Evacuation objects, read by a watch and written by compare-and-swap.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use decant_core::{
+    EvacuationId, Written,
+    record::{Record, Spec, Status},
+};
+use decant_runtime::k8s::{self, Event, Watch};
+use futures::stream::BoxStream;
+use kube::{
+    Api, Client,
+    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
+    core::DynamicObject,
+};
+use serde::Deserialize;
+use serde_json::{json, value::RawValue};
+use tokio::sync::Semaphore;
+
+use super::crd::{Evacuation, EvacuationSpec};
+
+/// Enough to keep an API server busy, and few enough for its fair queues not to refuse them.
+const WRITES_AT_ONCE: usize = 16;
+
+/// A resource version. Those of one kind compare as numbers.
+pub type Version = u64;
+
+/// An Evacuation as it is found. Its status is decoded apart, since it may be damaged.
+#[derive(Deserialize)]
+pub struct Object {
+    metadata: Meta,
+    spec: Spec,
+    status: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Meta {
+    name: EvacuationId,
+    resource_version: String,
+}
+
+impl Object {
+    pub fn id(&self) -> &EvacuationId {
+        &self.metadata.name
+    }
+
+    pub fn version(&self) -> Version {
+        self.metadata.resource_version.parse().unwrap_or_default()
+    }
+
+    /// The record; or, if its status cannot be read, the spec.
+    pub fn record(self) -> Result<Record, Box<Spec>> {
+        let Self {
+            metadata: Meta { name: id, .. },
+            spec,
+            status,
+        } = self;
+        match serde_json::from_str::<Status>(status.as_ref().map_or("null", |status| status.get()))
+        {
+            Ok(status) => Ok(Record { id, spec, status }),
+            Err(error) => {
+                tracing::warn!(evacuation = %id, %error, "its status cannot be read");
+                Err(Box::new(spec))
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Evacuations {
+    client: Client,
+    namespace: Arc<str>,
+    api: Api<DynamicObject>,
+    turns: Arc<Semaphore>,
+}
+
+impl Evacuations {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        let resource = kube::core::ApiResource::erase::<Evacuation>(&());
+        let api = Api::namespaced_with(client.clone(), namespace, &resource);
+        Self {
+            client,
+            namespace: namespace.into(),
+            api,
+            turns: Arc::new(Semaphore::new(WRITES_AT_ONCE)),
+        }
+    }
+
+    pub fn watch(
+        &self,
+        condition: decant_runtime::http::Condition,
+    ) -> BoxStream<'static, Event<Object>> {
+        Watch::of::<Evacuation>(self.client.clone(), Some(&self.namespace))
+            .reporting(condition)
+            .stream()
+    }
+
+    /// Stores `record` if the object still has `version`, or is missing. Returns how that went and
+    /// the object's version now. `may_write` is asked right before each request.
+    pub async fn write(
+        &self,
+        record: Record,
+        mut version: Option<Version>,
+        may_write: impl Fn() -> bool,
+    ) -> kube::Result<(Written, Version)> {
+        // The limit includes the wait for a turn: the windows in a record must be fresh when stored.
+        k8s::call(async {
+            let _turn = self.turns.acquire().await;
+            while may_write() {
+                let result = match version {
+                    Some(version) => self.replace_status(&record, version).await,
+                    None => self.create(&record).await,
+                };
+                match result {
+                    Ok(object) => return Ok((Written::Stored, version_of(&object))),
+                    Err(error) if k8s::code(&error) == Some(404) && version.is_some() => {
+                        version = None
+                    }
+                    Err(error) if k8s::code(&error) == Some(409) => {
+                        let current = self.api.get(record.id.as_str()).await?;
+                        let found = version_of(&current);
+                        match decode(&current).map(Object::record) {
+                            Ok(Ok(current)) => {
+                                return Ok((Written::Conflict(Box::new(current)), found));
+                            }
+                            // What cannot be read is no one's decision, and is written over.
+                            _ => version = Some(found),
+                        }
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            Err(kube::Error::Service("this replica no longer leads".into()))
+        })
+        .await
+    }
+
+    async fn create(&self, Record { id, spec, status }: &Record) -> kube::Result<DynamicObject> {
+        let labels = [
+            ("infra", spec.infra.as_str()),
+            ("host", spec.host.as_str()),
+            ("vm-namespace", &spec.vmi.namespace),
+            ("vm-name", &spec.vmi.name),
+        ];
+        let labels: BTreeMap<_, _> = labels
+            .into_iter()
+            .filter(|(_, value)| is_label_value(value))
+            .map(|(key, value)| (format!("decant.dev/{key}"), value.to_owned()))
+            .collect();
+        let object = Evacuation {
+            metadata: ObjectMeta {
+                name: Some(id.to_string()),
+                labels: Some(labels),
+                ..ObjectMeta::default()
+            },
+            spec: EvacuationSpec { spec: spec.clone() },
+            status: Some(status.clone()),
+        };
+        self.api
+            .create(&PostParams::default(), &convert(&object)?)
+            .await
+    }
+
+    /// A patch, so that labels and annotations that others have put on the object stay.
+    async fn replace_status(
+        &self,
+        record: &Record,
+        version: Version,
+    ) -> kube::Result<DynamicObject> {
+        let patch = json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version.to_string()},
+            {"op": "add", "path": "/status", "value": record.status},
+        ]);
+        self.api
+            .patch(
+                record.id.as_str(),
+                &PatchParams::default(),
+                &Patch::<()>::Json(convert(&patch)?),
+            )
+            .await
+    }
+
+    /// Deletes the object unless it has changed since `version`.
+    pub async fn delete(&self, id: &EvacuationId, version: Version) -> kube::Result<()> {
+        let _turn = self.turns.acquire().await;
+        let preconditions = Some(Preconditions {
+            resource_version: Some(version.to_string()),
+            uid: None,
+        });
+        match k8s::call(self.api.delete(
+            id.as_str(),
+            &DeleteParams {
+                preconditions,
+                ..DeleteParams::default()
+            },
+        ))
+        .await
+        {
+            Err(error) if !matches!(k8s::code(&error), Some(404 | 409)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn version_of(object: &DynamicObject) -> Version {
+    object
+        .metadata
+        .resource_version
+        .as_ref()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or_default()
+}
+
+fn decode(object: &DynamicObject) -> kube::Result<Object> {
+    convert(object)
+}
+
+fn convert<T: serde::de::DeserializeOwned>(value: &impl serde::Serialize) -> kube::Result<T> {
+    serde_json::to_string(value)
+        .and_then(|json| serde_json::from_str(&json))
+        .map_err(kube::Error::SerdeError)
+}
+
+fn is_label_value(text: &str) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(alphanumeric)
+        && text.ends_with(alphanumeric)
+        && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}

@@ -1,0 +1,7 @@
+//! What the decider keeps in Kubernetes: Evacuations, policies, and what operators have said of
+//! infra clusters.
+
+pub mod controls;
+pub mod crd;
+pub mod evacuations;
+pub mod policies;

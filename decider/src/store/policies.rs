@@ -1,0 +1,131 @@
+//! EvacuationPolicies: the whole set whenever it changes, and each one's Valid condition.
+
+use std::collections::BTreeMap;
+
+use decant_core::policy::{Policy, PolicySpec};
+use decant_runtime::{
+    backoff::Backoff,
+    http,
+    k8s::{self, Event, Watch},
+    text,
+};
+use futures::{Stream, StreamExt, future::ready};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, Patch, PatchParams},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::crd::{EvacuationPolicy, PolicyStatus};
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: ObjectMeta,
+    spec: Option<Value>,
+    #[serde(default)]
+    status: PolicyStatus,
+}
+
+/// A policy, and the condition that its status lacks, if it does.
+#[derive(Clone)]
+pub struct Found {
+    pub policy: Policy,
+    pub unsaid: Option<Condition>,
+}
+
+/// Yields all the policies, first when the list is complete and then with each change.
+pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = Vec<Found>> {
+    let (mut all, mut complete) = (BTreeMap::new(), false);
+    Watch::of::<EvacuationPolicy>(client, None)
+        .reporting(condition)
+        .stream()
+        .filter_map(move |event| {
+            match event {
+                Event::Partial(_) => complete = false,
+                Event::Complete => complete = true,
+                Event::Applied(key, object) => {
+                    drop(all.insert(key.name.clone(), read(key.name, object)))
+                }
+                Event::Malformed(key, error) => {
+                    all.insert(
+                        key.name.clone(),
+                        Found {
+                            policy: Policy::unreadable(key.name, error),
+                            unsaid: None,
+                        },
+                    );
+                }
+                Event::Deleted(key) => drop(all.remove(&key.name)),
+            }
+            ready(complete.then(|| all.values().cloned().collect()))
+        })
+}
+
+fn read(name: String, object: Object) -> Found {
+    let policy = match serde_json::from_value::<Option<PolicySpec>>(object.spec.unwrap_or_default())
+    {
+        Ok(spec) => Policy::new(name, spec.unwrap_or_default()),
+        Err(error) => Policy::unreadable(name, error.to_string()),
+    };
+    let (status, reason) = if policy.problems.is_empty() {
+        ("True", "Valid")
+    } else {
+        ("False", "Invalid")
+    };
+    let wanted = Condition {
+        type_: "Valid".to_owned(),
+        status: status.to_owned(),
+        reason: reason.to_owned(),
+        message: text::line(&policy.problems.join("; ")),
+        observed_generation: object.metadata.generation,
+        last_transition_time: Time(jiff::Timestamp::now()),
+    };
+    let said = object.status.conditions.iter().any(|condition| {
+        *condition
+            == Condition {
+                last_transition_time: condition.last_transition_time.clone(),
+                ..wanted.clone()
+            }
+    });
+    Found {
+        policy,
+        unsaid: (!said).then_some(wanted),
+    }
+}
+
+/// Writes the conditions that are missing, until that has worked.
+pub async fn write_conditions(client: Client, found: Vec<Found>) {
+    let api = Api::<EvacuationPolicy>::all(client);
+    for (policy, condition) in found
+        .into_iter()
+        .filter_map(|found| Some((found.policy, found.unsaid?)))
+    {
+        if !policy.problems.is_empty() {
+            tracing::warn!(
+                policy = policy.name,
+                problems = condition.message,
+                "the policy is invalid; its guests' VMs are not restarted"
+            );
+        }
+        let patch = Patch::Merge(json!({"status": {"conditions": [condition]}}));
+        let mut backoff = Backoff::default();
+        // Only a passing error is retried: the status is a courtesy, and decides nothing.
+        while let Err(error) =
+            k8s::call(api.patch_status(&policy.name, &PatchParams::default(), &patch)).await
+        {
+            tracing::debug!(
+                policy = policy.name,
+                error = k8s::describe(&error),
+                "cannot write its status"
+            );
+            if matches!(error, kube::Error::SerdeError(_))
+                || k8s::code(&error).is_some_and(|code| code < 429)
+            {
+                break;
+            }
+            backoff.wait().await;
+        }
+    }
+}

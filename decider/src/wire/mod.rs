@@ -1,0 +1,4 @@
+//! Between `decant.v1` messages and the core's types.
+
+pub mod inbound;
+pub mod outbound;

@@ -1,0 +1,206 @@
+//! To agents and operators.
+
+use decant_core::{
+    Core, VmId,
+    command::{Action, NodeCommand, NodeIntent, VmCommand, VmIntent},
+    plan::{Fate, Planned},
+    record::{DrainProgress, Order, Phase, Record},
+};
+use decant_proto::{timestamp, v1 as pb};
+use jiff::SignedDuration;
+
+fn text(value: Option<&impl ToString>) -> String {
+    value.map(ToString::to_string).unwrap_or_default()
+}
+
+pub fn count(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+/// To the second: a plan's own steps take milliseconds that mean nothing.
+pub fn duration(span: SignedDuration) -> prost_types::Duration {
+    prost_types::Duration {
+        seconds: span
+            .saturating_add(SignedDuration::from_millis(500))
+            .as_secs(),
+        nanos: 0,
+    }
+}
+
+pub fn vm_name(id: &VmId) -> pb::VmName {
+    pb::VmName {
+        namespace: id.namespace.to_string(),
+        name: id.name.to_string(),
+    }
+}
+
+/// `None` for what no agent carries out.
+pub fn action(action: Action, vm: Option<&VmId>, key: &str) -> Option<pb::command::Action> {
+    match action {
+        Action::Vm(command) => Some(pb::command::Action::Vm(vm_command(vm?, command))),
+        Action::Node(command) => Some(pb::command::Action::Node(node_command(key, command))),
+        Action::Machine(_) => None,
+    }
+}
+
+fn vm_command(id: &VmId, command: VmCommand) -> pb::VmCommand {
+    let (intent, mark, forced) = match command.intent {
+        VmIntent::Migrate => (pb::VmIntent::Migrate, None, false),
+        VmIntent::Withdraw => (pb::VmIntent::Withdraw, None, false),
+        VmIntent::Confirm => (pb::VmIntent::Confirm, None, false),
+        VmIntent::Restart { forced } => (pb::VmIntent::Restart, None, forced),
+        VmIntent::ClearMark { mark } => (pb::VmIntent::ClearMark, Some(mark), false),
+    };
+    pb::VmCommand {
+        vm: Some(vm_name(id)),
+        intent: intent.into(),
+        vmi_uid: command.vmi.to_string(),
+        host: command.host.to_string(),
+        migration: command.migration.unwrap_or_default(),
+        mark: text(mark.as_ref()),
+        forced,
+    }
+}
+
+fn node_command(node: &str, command: NodeCommand) -> pb::NodeCommand {
+    let (intent, cordon, window) = match command.intent {
+        NodeIntent::Announce => (pb::NodeIntent::Announce, None, None),
+        NodeIntent::Release => (pb::NodeIntent::Release, None, None),
+        NodeIntent::Adopt(cordon) => (pb::NodeIntent::Adopt, Some(cordon), None),
+        NodeIntent::Cordon(cordon) => (pb::NodeIntent::Cordon, Some(cordon), None),
+        NodeIntent::Drain(cordon, window) => (pb::NodeIntent::Drain, Some(cordon), Some(window)),
+    };
+    pb::NodeCommand {
+        node: node.to_owned(),
+        intent: intent.into(),
+        cordon: cordon.map(|cordon| pb::Cordon {
+            evacuation: cordon.evacuation.to_string(),
+            vmi_uid: cordon.vmi.to_string(),
+            boot_id: cordon.boot_id,
+        }),
+        notice: command.notice.unwrap_or_default(),
+        window: window.map(|window| pb::DrainWindow {
+            start_time: Some(timestamp(window.start)),
+            deadline: Some(timestamp(window.deadline)),
+            force: window.force,
+        }),
+    }
+}
+
+fn phase(phase: Phase) -> i32 {
+    match phase {
+        Phase::Queued => pb::Phase::Queued,
+        Phase::Submitted => pb::Phase::Submitted,
+        Phase::Migrating => pb::Phase::Migrating,
+        Phase::Waiting => pb::Phase::Waiting,
+        Phase::Draining => pb::Phase::Draining,
+        Phase::Restarting => pb::Phase::Restarting,
+        Phase::Migrated => pb::Phase::Migrated,
+        Phase::Restarted => pb::Phase::Restarted,
+        Phase::Replaced => pb::Phase::Replaced,
+        Phase::Cancelled => pb::Phase::Cancelled,
+        Phase::Gone => pb::Phase::Gone,
+    }
+    .into()
+}
+
+pub fn evacuation(core: &Core, record: &Record) -> pb::Evacuation {
+    let Record { id, spec, status } = record;
+    let advice = core.advice(record);
+    let history = status.history.iter().map(|step| pb::Step {
+        time: Some(timestamp(step.at)),
+        phase: phase(step.phase),
+        reason: step.reason.to_string(),
+        message: step.message.clone(),
+    });
+    pb::Evacuation {
+        name: id.to_string(),
+        infra: spec.infra.to_string(),
+        host: spec.host.to_string(),
+        guest: spec.guest.to_string(),
+        vm: Some(vm_name(&spec.vm())),
+        vmi_uid: spec.vmi.uid.to_string(),
+        phase: phase(status.phase),
+        reason: status.reason.to_string(),
+        message: status.message.clone(),
+        deadline: status.deadline().map(timestamp),
+        alert: status.alert,
+        next: advice.next.to_owned(),
+        advice: advice.options,
+        start_time: Some(timestamp(status.started_at)),
+        phase_time: Some(timestamp(status.phase_since)),
+        end_time: status.finished_at.map(timestamp),
+        node: text(status.node.as_ref().map(|node| &node.name)),
+        fallback: status.fallback.as_ref().map(|fallback| pb::Fallback {
+            cause: fallback.cause.to_string(),
+            message: fallback.message.clone(),
+            time: Some(timestamp(fallback.at)),
+        }),
+        drain: status.drain.as_ref().map(progress),
+        earliest_start: status.earliest_start.map(timestamp),
+        history: history.collect(),
+        orders: status.orders.iter().map(order).collect(),
+        trace_id: record.trace_id(),
+        warning: text(status.warning.as_ref()),
+    }
+}
+
+pub fn order(order: &Order) -> pb::Order {
+    pb::Order {
+        action: order.action.to_string(),
+        by: order.by.clone(),
+        reason: order.reason.clone(),
+        time: Some(timestamp(order.at)),
+    }
+}
+
+fn progress(drain: &DrainProgress) -> pb::DrainProgress {
+    let blockers = drain.blockers.iter().cloned().map(|blocker| pb::Blocker {
+        pod: blocker.pod,
+        pdb: blocker.pdb,
+        cause: blocker.cause,
+        message: blocker.message,
+        since: blocker.since.map(timestamp),
+    });
+    pb::DrainProgress {
+        pods_done: drain.pods_done,
+        pods_left: drain.pods_left,
+        volumes_left: drain.volumes_left,
+        blockers: blockers.collect(),
+        pods_lost: drain.pods_lost,
+        lost: drain
+            .lost
+            .iter()
+            .cloned()
+            .map(|lost| pb::LostPod {
+                pod: lost.pod,
+                cause: lost.cause,
+            })
+            .collect(),
+    }
+}
+
+pub fn planned(planned: Planned) -> pb::PlannedVm {
+    let subject = planned.subject;
+    let action = match planned.fate {
+        Fate::Migrate => pb::PlannedAction::Migrate,
+        Fate::Restart => pb::PlannedAction::Restart,
+        Fate::Replace => pb::PlannedAction::Replace,
+        Fate::Blocked => pb::PlannedAction::Blocked,
+    };
+    pb::PlannedVm {
+        infra: subject.host.infra.to_string(),
+        host: subject.host.name.to_string(),
+        guest: subject.guest.to_string(),
+        vm: Some(vm_name(&subject.vm)),
+        node: text(subject.node.as_ref()),
+        action: action.into(),
+        reason: planned.reason,
+        message: planned.message,
+        round: planned.round,
+        longest: planned.longest.map(duration),
+        drain: subject.drain.as_ref().ok().map(progress),
+        warnings: planned.warnings,
+        errors: planned.errors,
+    }
+}
