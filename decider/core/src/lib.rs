@@ -26,6 +26,8 @@ pub mod plan;
 pub mod policy;
 pub mod record;
 mod step;
+#[cfg(test)]
+mod tests;
 pub mod view;
 
 pub use self::{

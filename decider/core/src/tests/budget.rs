@@ -1,0 +1,210 @@
+use super::*;
+
+fn draining(b: &Bench, names: &[&str]) -> usize {
+    names
+        .iter()
+        .filter(|name| b.state(name).starts_with("Draining"))
+        .count()
+}
+
+#[test]
+fn a_share_is_rounded_up_and_nodes_that_are_down_count_against_it() {
+    let mut b = Bench::new(json!({"maxUnavailable": "50%"}));
+    b.add("h", &["a", "b", "c", "d"], stuck);
+    b.add("g", &["e"], stuck);
+    b.node("e", |node| node.ready = false);
+    b.mark(&["a", "b", "c", "d"]);
+    assert_eq!(draining(&b, &["a", "b", "c", "d"]), 2);
+    b.mark(&["e"]);
+    assert_eq!(
+        draining(&b, &["e"]),
+        1,
+        "a node that is down needs no free slot"
+    );
+}
+
+#[test]
+fn slots_survive_a_change_of_leader() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    for snapshot in b.fail_over("1s") {
+        b.tell(snapshot);
+    }
+    b.wait("2s");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Draining/Evicting", "Waiting/Budget"]
+    );
+}
+
+#[test]
+fn a_budget_that_others_fill_gives_way_after_the_stall_time_one_node_at_a_time() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "timeouts": patient()}));
+    b.add("h", &["a", "b", "c", "d"], stuck);
+    b.node("c", |node| node.cordoned = true);
+    b.node("d", |node| node.ready = false);
+    b.mark(&["a", "b"]);
+    b.wait("29m");
+    assert_eq!(draining(&b, &["a", "b"]), 0);
+    b.wait("1d");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Draining/Evicting", "Waiting/Budget"]
+    );
+    b.restart("a");
+    assert_eq!(b.state("b"), "Draining/Evicting");
+}
+
+#[test]
+fn a_node_that_never_rejoins_keeps_its_slot_until_it_is_released() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.wait("7d");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarting/Overdue", "Waiting/Budget"]
+    );
+    b.order("a", OrderKind::Release).unwrap();
+    assert_eq!(
+        b.node_intent("a")
+            .filter(|intent| *intent == NodeIntent::Release),
+        None,
+        "it is not back"
+    );
+    b.wait("30m");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarted/Released", "Draining/Evicting"]
+    );
+}
+
+#[test]
+fn a_slot_is_freed_only_on_a_new_boot_with_the_address_after_the_settle_time_and_the_hold() {
+    let mut b = Bench::new(json!({"settle": "2m", "timeouts": patient()}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.vmi("a", |vmi| vmi.addresses = vec!["new ip".to_owned()]);
+    b.wait("2s");
+    assert!(b.status("a").message.contains("new boot"));
+    b.node("a", |node| node.boot_id = "2".to_owned());
+    b.wait("2s");
+    assert!(b.status("a").message.contains("address"));
+    b.node("a", |node| node.addresses = vec!["new ip".to_owned()]);
+    b.rejoins("a");
+    b.wait("1m");
+    assert_eq!(b.state("a"), "Restarting/Settling");
+    b.node("a", |node| node.held = true);
+    b.wait("29m");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarting/Held", "Waiting/Held"]
+    );
+    b.wait("1m");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarted/Recovered", "Draining/Evicting"]
+    );
+}
+
+#[test]
+fn no_timer_overrides_a_quorum_that_the_labels_name() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["a", "b", "c"], member);
+    b.node("c", |node| node.ready = false);
+    b.mark(&["a"]);
+    b.wait("100d");
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").alert),
+        ("Waiting/Quorum", true)
+    );
+    b.order("a", OrderKind::Force).unwrap();
+    assert_eq!(b.state("a"), "Draining/Evicting");
+}
+
+#[test]
+fn a_quorum_that_only_nodes_claim_gives_way_after_the_stall_time() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["a"], stuck);
+    for (name, ready) in [("a", true), ("forged-1", false), ("forged-2", false)] {
+        b.node(name, |node| {
+            (node.control_plane, node.ready) = (true, ready)
+        });
+    }
+    b.mark(&["a"]);
+    b.wait("29m");
+    assert_eq!(b.state("a"), "Waiting/Quorum");
+    b.wait("1m");
+    assert_eq!(b.state("a"), "Draining/Evicting");
+}
+
+#[test]
+fn two_members_go_one_at_a_time_with_a_warning() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["a", "b"], member);
+    b.mark(&["a", "b"]);
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Draining/Evicting", "Waiting/Quorum"]
+    );
+    assert!(
+        b.status("a")
+            .warning
+            .as_ref()
+            .unwrap()
+            .contains("cannot keep a majority")
+    );
+}
+
+#[test]
+fn without_the_agent_workers_go_one_at_a_time_and_members_wait() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["a", "b"], stuck);
+    b.add("h", &["cp"], member);
+    b.tell(Input::GuestLost(guest_of("a")));
+    b.mark(&["a", "b", "cp"]);
+    assert_eq!(b.state("a"), "Waiting/AwaitingGuest");
+    b.wait("10m30s");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarting/Deleting", "Waiting/Budget"]
+    );
+    b.new_vmi("a");
+    b.wait("10m");
+    b.new_vmi("b");
+    b.wait("6d");
+    assert_eq!(
+        [b.state("b"), b.state("cp")],
+        ["Restarted/Unverified", "Waiting/Quorum"]
+    );
+}
+
+#[test]
+fn a_pinned_vm_is_not_overdue_before_the_uncordon_and_its_neighbour_is_a_deadlock_at_once() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], pinned);
+    b.mark(&["a", "b"]);
+    assert_eq!(
+        (b.state("b").as_str(), b.status("b").alert),
+        ("Waiting/Deadlock", true)
+    );
+    assert!(
+        b.status("b")
+            .message
+            .contains("only force or a larger budget")
+    );
+    b.drained("a");
+    b.vm("a", |vm| vm.vmi = None);
+    b.wait("3d");
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").alert),
+        ("Restarting/AwaitingHost", false)
+    );
+    b.cordon("h", false);
+    assert_eq!(b.status("a").deadline(), Some(b.now + span("15m")));
+}

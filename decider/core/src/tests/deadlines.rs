@@ -1,0 +1,158 @@
+use super::*;
+use crate::record::{Deadline, FallbackCause};
+
+const RESTART: Option<VmIntent> = Some(VmIntent::Restart { forced: false });
+
+fn marked(spec: Value, shape: fn(&mut Vm)) -> Bench {
+    let mut b = Bench::new(spec);
+    b.add("h", &["a"], shape);
+    b.mark(&["a"]);
+    b
+}
+
+#[test]
+fn a_migration_that_starts_at_the_last_moment_gets_a_whole_window_with_its_allowance() {
+    let mut b = marked(json!({"timeouts": {"migrationPerGiB": "1m"}}), |vm| {
+        vm.vmi.as_mut().unwrap().memory_bytes = 7 << 29
+    });
+    b.wait("9m59s");
+    b.migration("a", MigrationState::Started);
+    b.wait("13m59s");
+    assert_eq!(
+        (b.state("a").as_str(), b.node_intent("a")),
+        ("Migrating/MigrationRunning", None)
+    );
+    b.wait("1s");
+    assert_eq!(
+        b.status("a").fallback.as_ref().unwrap().cause,
+        FallbackCause::MigrationTimeout
+    );
+    assert_eq!(b.status("a").deadline(), Some(b.now + span("10m")));
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Withdraw));
+}
+
+#[test]
+fn post_copy_is_awaited_with_an_alert_and_cannot_be_forced_or_called_off() {
+    let mut b = marked(json!({}), migratable);
+    b.migration("a", MigrationState::Started);
+    b.vmi("a", |vmi| vmi.post_copy = true);
+    b.cordon("h", false);
+    b.wait("2d");
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").alert),
+        ("Migrating/PostCopy", true)
+    );
+    assert_eq!(
+        b.order("a", OrderKind::ForceWithoutDrain),
+        Err(crate::OrderRefused::PostCopy)
+    );
+    assert_eq!((b.vm_intent("a"), b.node_intent("a")), (None, None));
+}
+
+#[test]
+fn an_unreadable_drain_deadline_gets_one_fresh_window() {
+    let mut b = marked(json!({}), stuck);
+    b.wait("9m");
+    let mut record = b.record("a").clone();
+    record.status.deadline = Some(Deadline::Unreadable("soon".to_owned()));
+    b.tell(Input::Record(Box::new(record)));
+    b.wait("9m59s");
+    assert_eq!(b.vm_intent("a"), None);
+    b.wait("1s");
+    assert_eq!(b.vm_intent("a"), RESTART);
+}
+
+#[test]
+fn a_deadline_that_ran_out_in_an_outage_waits_for_the_snapshots_and_briefly_for_the_guest() {
+    let mut b = marked(json!({}), stuck);
+    let deadline = b.status("a").deadline();
+    let snapshots = b.fail_over("1h");
+    b.wait("5m");
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").deadline()),
+        ("Draining/InfraAway", deadline)
+    );
+    b.tell(snapshots[0].clone());
+    b.wait("29s");
+    assert_eq!(b.vm_intent("a"), None);
+    b.wait("1s");
+    assert_eq!(b.vm_intent("a"), RESTART);
+}
+
+#[test]
+fn a_hold_that_is_lifted_and_set_again_gains_nothing() {
+    let mut b = Bench::new(json!({"notice": "5m"}));
+    b.add("h", &["a"], stuck);
+    b.node("a", |node| node.held = true);
+    b.mark(&["a"]);
+    assert_eq!(
+        (b.state("a").as_str(), b.node_intent("a")),
+        ("Waiting/Notice", Some(NodeIntent::Announce))
+    );
+    b.wait("4m");
+    b.node("a", |node| node.held = false);
+    b.node("a", |node| node.held = true);
+    b.wait("25m");
+    assert_eq!(b.state("a"), "Waiting/Held");
+    b.wait("1m");
+    assert_eq!(b.state("a"), "Draining/Evicting");
+}
+
+#[test]
+fn a_schedule_delays_the_drain_and_not_the_migration() {
+    let mut b = marked(
+        json!({"restartSchedules": [{"days": ["Sat"], "start": "02:00", "end": "04:00", "timeZone": "Europe/Berlin"}]}),
+        migratable,
+    );
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+    b.migration("a", MigrationState::Failed);
+    let saturday = "2026-01-10T01:00:00Z".parse().unwrap();
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").earliest_start),
+        ("Waiting/Schedule", Some(saturday))
+    );
+    b.wait("4d13h");
+    assert_eq!(
+        (b.state("a").as_str(), b.status("a").phase_since),
+        ("Draining/Evicting", saturday)
+    );
+}
+
+#[test]
+fn an_invalid_policy_lets_a_vm_migrate_and_restarts_nothing() {
+    let mut b = marked(
+        json!({"freezes": [{"from": "2026-01-01", "to": "2026-02-01", "timeZone": "Berlin"}]}),
+        migratable,
+    );
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+    b.wait("60d");
+    assert_eq!(
+        (
+            b.state("a").as_str(),
+            b.status("a").alert,
+            b.node_intent("a")
+        ),
+        ("Waiting/PolicyInvalid", true, None)
+    );
+}
+
+#[test]
+fn a_vm_in_another_namespace_reaches_the_guest_only_by_a_grant() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    b.add("h", &["evil.a"], |vm| {
+        stuck(vm);
+        (vm.guest, vm.node_name) = (Some(guest_of("a")), Some("a".into()));
+    });
+    b.mark(&["evil.a"]);
+    b.wait("1h");
+    assert_eq!(
+        (b.state("evil.a").as_str(), b.node_intent("a")),
+        ("Waiting/NotGranted", None)
+    );
+    b.tell(Input::Policies(vec![policy(
+        "grant",
+        json!({"allowVmsFrom": [{"namespace": "evil"}]}),
+    )]));
+    assert!(matches!(b.node_intent("a"), Some(NodeIntent::Drain(..))));
+}

@@ -1,0 +1,59 @@
+use super::*;
+use crate::matching::{Match, find_node};
+
+/// Looks for VM `vm`, with hostname `os`, on host `host`, among (name, provider ID) pairs.
+fn find(node_name: Option<&str>, nodes: &[(&str, &str)]) -> String {
+    let vmi = Some(Vmi {
+        host: Some("host".into()),
+        ..Vmi::default()
+    });
+    let vm = Vm {
+        node_name: node_name.map(Into::into),
+        hostname: "os".to_owned(),
+        vmi,
+        ..Vm::default()
+    };
+    let nodes = nodes
+        .iter()
+        .map(|(name, id)| {
+            (
+                name.into(),
+                Node {
+                    provider_id: id.to_string(),
+                    ..Node::default()
+                },
+            )
+        })
+        .collect();
+    match find_node(&vm_id("vm"), &vm, &nodes) {
+        Match::One(name, _) => name.to_string(),
+        Match::None => "none".to_owned(),
+        Match::Several(_) => "several".to_owned(),
+    }
+}
+
+#[test]
+fn the_override_beats_the_provider_id_which_beats_the_name_which_beats_the_hostname() {
+    let nodes = [
+        ("chosen", ""),
+        ("provided", "kubevirt://vm"),
+        ("vm", ""),
+        ("os", ""),
+        ("host", ""),
+    ];
+    assert_eq!(find(Some("chosen"), &nodes), "chosen");
+    assert_eq!(
+        [1, 2, 3, 4].map(|from| find(None, &nodes[from..])),
+        ["provided", "vm", "os", "none"]
+    );
+}
+
+#[test]
+fn what_is_in_doubt_is_not_guessed() {
+    assert_eq!(find(Some("typo"), &[("vm", "kubevirt://vm")]), "none");
+    assert_eq!(find(None, &[("vm", "kubevirt://another")]), "none");
+    assert_eq!(
+        find(None, &[("vm", "kubevirt://vm"), ("copy", "kubevirt://vm")]),
+        "several"
+    );
+}
