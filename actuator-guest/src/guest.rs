@@ -33,6 +33,8 @@ use crate::{
     task::Task,
 };
 
+/// Twice what Kubernetes supports. A tenant's API server could list Nodes without end.
+const MOST_NODES: usize = 10_000;
 /// Each answer takes four lists, and a plan may ask about every node at once.
 const PARALLEL_QUESTIONS: usize = 4;
 const MOST_QUESTIONS: usize = 1024;
@@ -63,10 +65,15 @@ struct Guest {
 }
 
 impl Agent {
-    /// Serves the guest `name` until it is dropped. `ready` follows the view of its Nodes.
-    pub async fn serve(self, name: String, client: Client, ready: Option<Condition>) {
+    /// Serves the guest `name` until the result is dropped. `ready` follows the view of its Nodes.
+    pub fn serve(
+        self,
+        name: String,
+        client: Client,
+        ready: Option<Condition>,
+    ) -> impl Future<Output = ()> {
         let mut link = self.dialer.link(Subject::Guest(name.clone()));
-        let watch = Watch::new(client.clone(), "v1", "nodes", None);
+        let watch = Watch::new(client.clone(), "v1", "nodes", None).at_most(MOST_NODES);
         let mut events = ready.into_iter().fold(watch, Watch::reporting).stream();
         let nodes = watch::Sender::default();
         let shown = watch::Sender::new(Shown {
@@ -90,7 +97,7 @@ impl Agent {
             questions: JoinSet::new(),
             turns: Semaphore::new(PARALLEL_QUESTIONS).into(),
         };
-        let serve = async {
+        let serve = async move {
             loop {
                 tokio::select! {
                     // A withdrawal must not queue behind a busy guest's Nodes.
@@ -100,7 +107,7 @@ impl Agent {
                 }
             }
         };
-        serve.instrument(span).await
+        serve.instrument(span)
     }
 }
 

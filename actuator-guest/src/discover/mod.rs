@@ -187,6 +187,7 @@ impl Fleet {
         if matches!(guest.serving, Some(Serving::Kubeconfig { hash, .. }) if hash == source.hash) {
             return;
         }
+        guest.serving = None;
         guest.serving = Some(match source.client.clone() {
             Ok(client) => {
                 tracing::info!(guest = name, secret, "serving a guest");

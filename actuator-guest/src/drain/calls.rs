@@ -20,6 +20,9 @@ use crate::metrics::Metrics;
 /// The API server itself retries a contested PDB for 10 s, and webhooks come on top of that.
 const EVICTION_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
+/// Of one kind. A tenant's API server could list objects without end.
+const MOST_OBJECTS: usize = 50_000;
+
 pub struct Calls<'a> {
     pub client: &'a Client,
     pub node: &'a str,
@@ -28,7 +31,7 @@ pub struct Calls<'a> {
 
 impl Calls<'_> {
     fn all(&self, api_version: &str, plural: &str) -> Watch {
-        Watch::new(self.client.clone(), api_version, plural, None)
+        Watch::new(self.client.clone(), api_version, plural, None).at_most(MOST_OBJECTS)
     }
 
     fn pods(&self) -> Watch {
