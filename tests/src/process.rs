@@ -11,6 +11,7 @@ use std::{
     path::{Path, PathBuf},
     process::{self, ExitStatus, Stdio},
     sync::LazyLock,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -151,6 +152,30 @@ impl Process {
 
     pub fn pid(&self) -> Result<u32> {
         self.child.id().context("the process has ended")
+    }
+
+    /// The most memory that it has had resident, in MiB. Linux only.
+    pub fn peak_memory(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()?))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let kib = line.and_then(|line| line.split_whitespace().next());
+        Ok(kib.context("no VmHWM")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// The processor time that it has used. Linux only.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid()?))?;
+        // After the name come the state, ten more fields, and the user and system ticks.
+        let fields = stat.rsplit(')').next().unwrap_or_default();
+        let ticks = fields
+            .split_whitespace()
+            .skip(11)
+            .take(2)
+            .map(str::parse::<f64>);
+        let per_second = rustix::param::clock_ticks_per_second() as f64;
+        Ok(Duration::from_secs_f64(
+            ticks.sum::<Result<f64, _>>()? / per_second,
+        ))
     }
 
     /// Sends a signal: `Signal::STOP` freezes the process, and `Signal::CONT` wakes it.

@@ -1,6 +1,9 @@
 //! `make bench`. Each benchmark measures Decant beside a baseline in the same run, and adds rows to
 //! one table. A missed target shows in the table; only a wrong outcome is an error.
 
+mod drain;
+mod guests;
+mod pdb;
 mod queue;
 
 use std::time::Duration;
@@ -9,6 +12,12 @@ use anyhow::Result;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Benchmark {
+    /// Nodes of 110 and of 1,100 pods, beside `kubectl drain` and bare evictions
+    Drain,
+    /// A pod that its PDB blocks and then frees, beside `kubectl drain`
+    Pdb,
+    /// The guest actuator's memory and idle load, for one guest and for many
+    Guests,
     /// Forty migratable VMs on one host
     Queue,
 }
@@ -16,6 +25,9 @@ pub enum Benchmark {
 impl Benchmark {
     pub async fn run(self) -> Result<Vec<Row>> {
         match self {
+            Self::Drain => drain::run().await,
+            Self::Pdb => pdb::run().await,
+            Self::Guests => guests::run().await,
             Self::Queue => queue::run().await,
         }
     }

@@ -253,6 +253,12 @@ impl Install {
     }
 }
 
+/// A kubeconfig with the rights of an agent inside a guest, for one that has no [`Install`].
+pub async fn in_guest_kubeconfig(guest: &Guest) -> Result<PathBuf> {
+    let shipped = Shipped::render(IN_GUEST, Program::GuestActuator, &guest.namespace).await?;
+    sign_in(&shipped, guest, &guest.namespace).await
+}
+
 async fn sign_in(shipped: &Shipped, cluster: &Cluster, namespace: &str) -> Result<PathBuf> {
     cluster.add_namespace(namespace).await?;
     shipped.grant(cluster).await?;

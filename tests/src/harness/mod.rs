@@ -7,12 +7,14 @@ mod chart;
 mod collector;
 mod install;
 mod proxy;
+mod puppet;
 mod scenario;
 mod service;
 
 pub use chart::render;
 pub use collector::{Collector, Span};
-pub use install::{INFRA, Install};
+pub use install::{INFRA, Install, in_guest_kubeconfig};
 pub use proxy::Proxy;
+pub use puppet::{Heard, Puppet};
 pub use scenario::{Scenario, Setup};
 pub use service::{Launch, Program, Service};

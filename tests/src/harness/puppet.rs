@@ -1,0 +1,261 @@
+//! Plays the decider for guest actuators, over real gRPC, so that a test can give exactly the
+//! commands that it means to and see every message.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::Path, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use decant_proto::{
+    timestamp,
+    v1::{
+        agent_service_server::{AgentService, AgentServiceServer},
+        link_request::Message as Up,
+        link_response::Message as Down,
+        *,
+    },
+};
+use futures::{
+    StreamExt,
+    channel::mpsc::{UnboundedSender, unbounded},
+    stream::BoxStream,
+};
+use jiff::{SignedDuration, Timestamp};
+use tokio::{net::TcpListener, sync::watch, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Request, Response, Status, Streaming, transport::server::TcpIncoming};
+
+use super::{Launch, Program};
+use crate::patience;
+
+/// An agent that read its own clock would take every deadline for long past.
+const SKEW: SignedDuration = SignedDuration::from_hours(-24);
+
+/// What one guest's agent has said.
+#[derive(Clone, Debug, Default)]
+pub struct Heard {
+    /// How many streams it has opened, and how many of those are open.
+    pub links: usize,
+    pub open: usize,
+    pub synced: bool,
+    pub partial: String,
+    pub nodes: BTreeMap<String, Node>,
+    pub updates: usize,
+    pub reports: Vec<Report>,
+    answers: Vec<Answer>,
+    commands: BTreeMap<String, Command>,
+    down: Option<UnboundedSender<Down>>,
+}
+
+#[derive(Clone, Default)]
+struct Script(watch::Sender<BTreeMap<String, Heard>>);
+
+pub struct Puppet {
+    pub addr: SocketAddr,
+    script: Script,
+    _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
+}
+
+impl Puppet {
+    /// The trace, and the span in it, that every command belongs to.
+    pub const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+    pub const SPAN: &str = "b7ad6b7169203331";
+
+    pub async fn start() -> Result<Self> {
+        let (listener, script) = (TcpListener::bind("127.0.0.1:0").await?, Script::default());
+        let addr = listener.local_addr()?;
+        let server = tonic::transport::Server::builder()
+            .add_service(tonic_health::server::health_reporter().1)
+            .add_service(AgentServiceServer::new(script.clone()))
+            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        Ok(Self {
+            addr,
+            script,
+            _server: AbortOnDropHandle::new(tokio::spawn(server)),
+        })
+    }
+
+    /// A guest actuator that dials this puppet. It still needs `--guest` or `--discover`.
+    pub fn actuator(&self, kubeconfig: &Path) -> Result<Launch> {
+        Ok(
+            Launch::new(Program::GuestActuator, &["--plaintext".into()])?
+                .flag("--decider", self.addr.to_string())
+                .flag("--kubeconfig", kubeconfig),
+        )
+    }
+
+    /// A drain window that begins now.
+    pub fn window(length: Duration, force: bool) -> DrainWindow {
+        let now = Timestamp::now() + SKEW;
+        DrainWindow {
+            start_time: Some(timestamp(now)),
+            deadline: Some(timestamp(now + length)),
+            force,
+        }
+    }
+
+    /// The guests that have ever said Hello.
+    pub fn guests(&self) -> Vec<String> {
+        self.script.0.borrow().keys().cloned().collect()
+    }
+
+    pub fn heard(&self, guest: &str) -> Heard {
+        self.script
+            .0
+            .borrow()
+            .get(guest)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub async fn until(&self, guest: &str, check: impl Fn(&Heard) -> bool) -> Result<Heard> {
+        let mut all = self.script.0.subscribe();
+        let passed = all.wait_for(|all| all.get(guest).is_some_and(&check));
+        let passed = timeout(patience(), passed).await.is_ok();
+        ensure!(
+            passed,
+            "gave up waiting for {guest}: {:#?}",
+            self.heard(guest)
+        );
+        Ok(self.heard(guest))
+    }
+
+    /// Gives a command for a node, or withdraws it. It is sent again after each snapshot.
+    pub fn command(&self, guest: &str, node: &str, command: Option<NodeCommand>) {
+        self.script.change(guest, |heard| {
+            let command = Command {
+                key: node.into(),
+                generation: heard
+                    .commands
+                    .get(node)
+                    .map_or(1, |last| last.generation + 1),
+                evacuation: "evacuation".into(),
+                traceparent: format!("00-{}-{}-01", Self::TRACE, Self::SPAN),
+                action: command.map(command::Action::Node),
+            };
+            heard.send(Down::Command(command.clone()));
+            heard.commands.insert(node.into(), command);
+        });
+    }
+
+    /// Waits until the latest report on a node's current command passes `check`.
+    pub async fn report(
+        &self,
+        guest: &str,
+        node: &str,
+        check: impl Fn(&Report) -> bool,
+    ) -> Result<Report> {
+        let found = std::sync::OnceLock::new();
+        self.until(guest, |heard| {
+            let generation = heard.commands.get(node).map(|command| command.generation);
+            let latest = heard.reports.iter().rfind(|report| report.key == node);
+            let passing = latest.filter(|r| Some(r.generation) == generation && check(r));
+            passing.map(|r| found.get_or_init(|| r.clone())).is_some()
+        })
+        .await?;
+        found.into_inner().context("no report")
+    }
+
+    /// Asks what a drain of a node would meet. The agent has then seen every earlier command.
+    pub async fn ask(&self, guest: &str, node: &str) -> Result<answer::Result> {
+        let (id, subject) = (
+            fastrand::u64(..),
+            Some(question::Subject::Drain(node.into())),
+        );
+        self.script.change(guest, |heard| {
+            heard.send(Down::Question(Question { id, subject }))
+        });
+        let find = |heard: &Heard| heard.answers.iter().find(|a| a.id == id)?.result.clone();
+        find(&self.until(guest, |heard| find(heard).is_some()).await?).context("no answer")
+    }
+}
+
+impl Script {
+    fn change(&self, guest: &str, change: impl FnOnce(&mut Heard)) {
+        self.0
+            .send_modify(|all| change(all.entry(guest.into()).or_default()));
+    }
+}
+
+impl Heard {
+    fn send(&self, message: Down) {
+        self.down
+            .iter()
+            .for_each(|down| drop(down.unbounded_send(message.clone())));
+    }
+
+    fn hear(&mut self, message: Up) {
+        match message {
+            Up::Partial(Partial { reason }) => {
+                (self.synced, self.partial) = (false, reason);
+                self.nodes.clear();
+            }
+            Up::Guest(update) => {
+                self.updates += 1;
+                self.nodes
+                    .retain(|name, _| !update.removed_nodes.contains(name));
+                self.nodes.extend(
+                    update
+                        .nodes
+                        .into_iter()
+                        .map(|node| (node.name.clone(), node)),
+                );
+            }
+            Up::Synced(_) => {
+                self.synced = true;
+                self.commands
+                    .values()
+                    .for_each(|c| self.send(Down::Command(c.clone())));
+            }
+            Up::Report(report) => self.reports.push(report),
+            Up::Answer(answer) => self.answers.push(answer),
+            Up::Hello(_) | Up::Infra(_) => panic!("a guest's agent sent {message:?}"),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl AgentService for Script {
+    type LinkStream = BoxStream<'static, Result<LinkResponse, Status>>;
+
+    async fn link(
+        &self,
+        request: Request<Streaming<LinkRequest>>,
+    ) -> Result<Response<Self::LinkStream>, Status> {
+        let mut up = request.into_inner();
+        let Some(Up::Hello(Hello {
+            subject: Some(hello::Subject::Guest(guest)),
+            ..
+        })) = up.message().await?.and_then(|request| request.message)
+        else {
+            return Err(Status::invalid_argument("expected a guest's Hello"));
+        };
+        let (down, responses) = unbounded();
+        self.change(&guest, |heard| {
+            (heard.links, heard.open) = (heard.links + 1, heard.open + 1);
+            (heard.synced, heard.down) = (false, Some(down));
+            heard.send(Down::Welcome(Welcome {}));
+        });
+        let script = self.clone();
+        tokio::spawn(async move {
+            while let Ok(Some(LinkRequest {
+                message: Some(message),
+            })) = up.message().await
+            {
+                script.change(&guest, |heard| heard.hear(message));
+            }
+            script.change(&guest, |heard| heard.open -= 1);
+        });
+        let responses = responses.map(|message| {
+            let now = Some(timestamp(Timestamp::now() + SKEW));
+            Ok(LinkResponse {
+                epoch: 1,
+                now,
+                message: Some(message),
+            })
+        });
+        Ok(Response::new(responses.boxed()))
+    }
+
+    async fn renew(&self, _: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
+        Err(Status::unimplemented("the puppet speaks plaintext"))
+    }
+}
