@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Each costs about 600 MB, and seconds of CPU to start.
-const MOST: usize = 8;
+const MOST: usize = 5;
 
 static LEASES: Semaphore = Semaphore::const_new(MOST);
 static IDLE: Mutex<Vec<Cluster>> = Mutex::new(Vec::new());
@@ -59,14 +59,11 @@ impl Guest {
         ensure!(count <= MOST, "at most {MOST} guest clusters run at once");
         let mut leases = LEASES.acquire_many(count.try_into()?).await?;
         let leases: Vec<_> = (0..count).map(|_| leases.split(1)).collect();
-        try_join_all(leases.into_iter().map(async |lease| {
-            let idle = IDLE.lock().unwrap().pop();
-            let cluster = match idle {
-                Some(cluster) => wipe(cluster).await?,
-                None => Cluster::start("guest").await?,
-            };
-            Self::new(cluster, lease).await
-        }))
+        try_join_all(
+            leases
+                .into_iter()
+                .map(async |lease| Self::new(idle_or_new().await?, lease).await),
+        )
         .await
     }
 
@@ -172,6 +169,23 @@ pub fn pod_template(app: &str) -> Value {
         "metadata": {"labels": {"app": app}},
         "spec": {"containers": [{"name": "main", "image": "none"}]},
     })
+}
+
+async fn idle_or_new() -> Result<Cluster> {
+    // While one cluster starts, another may become idle and spare us the next.
+    static GROWING: Semaphore = Semaphore::const_new(1);
+    let take = || IDLE.lock().unwrap().pop();
+    if let Some(cluster) = take() {
+        return wipe(cluster).await;
+    }
+    let turn = GROWING.acquire().await?;
+    match take() {
+        Some(cluster) => {
+            drop(turn);
+            wipe(cluster).await
+        }
+        None => Cluster::start("guest").await,
+    }
 }
 
 async fn wipe(cluster: Cluster) -> Result<Cluster> {

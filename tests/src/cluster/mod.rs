@@ -93,6 +93,9 @@ impl Cluster {
 
     /// Like [`Cluster::start`], with more flags for the API server.
     pub async fn start_with(name: &str, flags: &[&str]) -> Result<Self> {
+        // An API server takes both cores to start, so many at once would all be late together.
+        static STARTING: Mutex<()> = Mutex::const_new(());
+        let _turn = STARTING.lock().await;
         let site = Site::new(unique(&format!("{name}-")))?;
         let mut cluster = Self {
             client: connect(&site.file("kubeconfig")).await?,
