@@ -66,6 +66,12 @@ impl Vm {
             .is_some_and(|vmi| vmi.ready && vmi.is_live())
     }
 
+    pub fn needs_new_machine(&self) -> bool {
+        self.way_back
+            .as_ref()
+            .is_some_and(|way| way.needs_new_machine.is_some())
+    }
+
     pub fn migration(&self, name: &str) -> Option<&Migration> {
         self.migrations
             .iter()

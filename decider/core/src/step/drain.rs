@@ -78,9 +78,15 @@ impl<'a> Step<'a> {
                 .machine()
                 .is_some_and(|machine| machine.remediation == Remediation::Allowed);
             if exposed && !expired {
+                let trouble = self
+                    .machine_trouble()
+                    .map(|report| format!(": {}", report.message));
                 return wait(
                     Reason::HoldingRemediation,
-                    "the node is drained; its Machine is being marked to skip remediation",
+                    format!(
+                        "the node is drained; its Machine is being marked to skip remediation{}",
+                        trouble.unwrap_or_default()
+                    ),
                 );
             }
             return self.begin_restart(vm, vmi, "the node is drained");

@@ -129,7 +129,8 @@ impl<'a> Step<'a> {
 
     /// The phases in which the VMI is still there, and what they share.
     fn before_delete(&mut self) -> Next {
-        let Some((vm, vmi)) = self.vm.zip(self.own_vmi()).filter(|(_, vmi)| vmi.is_live()) else {
+        let goes_on = |(vm, vmi): &(&Vm, &Vmi)| vmi.is_live() || self.awaits_new_machine(vm, vmi);
+        let Some((vm, vmi)) = self.vm.zip(self.own_vmi()).filter(goes_on) else {
             return self.gone();
         };
         if self.has_left(vmi) {
@@ -146,6 +147,10 @@ impl<'a> Step<'a> {
                 self.note_fallback(FallbackCause::Forced, message);
                 return self.begin_restart(vm, vmi, "an operator forced the restart");
             }
+        }
+        if vmi.finished && self.record.status.fallback.is_none() {
+            let message = "the VMI has finished, and only a new Machine brings its node back";
+            return self.fall_back(FallbackCause::NotMigratable, message.to_owned());
         }
         match self.record.status.phase {
             Phase::Queued => self.queued(vm, vmi),

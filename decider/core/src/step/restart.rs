@@ -111,6 +111,10 @@ impl<'a> Step<'a> {
             );
         }
         let state = match (&replacement, self.vm) {
+            // Someone else deleted the VMI first. Its Machine is then never confirmed for deletion.
+            (Some(_), Some(vm)) if !machine_deleted && vm.owner == Owner::Active => {
+                return self.gone();
+            }
             (Some(replacement), _) => self.replaced(replacement),
             (None, Some(vm)) if vm.owner == Owner::Active => self.restarted(vm),
             (None, _) => return self.gone(),
@@ -168,14 +172,16 @@ impl<'a> Step<'a> {
                 format!("withdrawing the delete: {}", ending.1),
             );
         }
-        match self.vm_report(|_| true) {
+        let what = if replacing { "Machine" } else { "VMI" };
+        let trouble = self.machine_trouble().filter(|_| replacing);
+        match trouble.or_else(|| self.vm_report(|_| true)) {
             Some(report) if report.outcome == Outcome::Refused => alert(
                 Reason::DeleteRefused,
-                format!("the VMI was not deleted: {}", report.message),
+                format!("the {what} was not deleted: {}", report.message),
             ),
             Some(report) if report.outcome == Outcome::Retrying => self.within_return_window(
                 Reason::Deleting,
-                format!("the VMI could not be deleted yet: {}", report.message),
+                format!("the {what} could not be deleted yet: {}", report.message),
             ),
             _ if self.record.status.reason == Reason::Deleting => {
                 self.within_return_window(Reason::Deleting, self.record.status.message.clone())

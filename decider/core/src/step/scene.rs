@@ -12,7 +12,7 @@ use crate::{
     matching::find_node,
     policy::FallbackMode,
     record::{Method, NodeRef, Reason},
-    view::{Node, Owner, Report, Vm, Vmi},
+    view::{Node, Outcome, Owner, Report, Vm, Vmi},
 };
 
 /// How much of the guest can be seen. One that is away is never taken for an empty one.
@@ -97,12 +97,8 @@ impl<'a> Step<'a> {
 
     /// How the node would be brought back.
     pub(super) fn method(&self, vm: &Vm) -> Method {
-        let needs_new = vm
-            .way_back
-            .as_ref()
-            .is_some_and(|way| way.needs_new_machine.is_some());
         let wanted = match self.rules.fallback {
-            FallbackMode::Auto => needs_new,
+            FallbackMode::Auto => vm.needs_new_machine(),
             FallbackMode::Restart => false,
             FallbackMode::Replace => true,
         };
@@ -112,6 +108,21 @@ impl<'a> Step<'a> {
         } else {
             Method::Restart
         }
+    }
+
+    /// Whether a VMI that has finished by itself leaves a node that only a replacement brings back.
+    pub(super) fn awaits_new_machine(&self, vm: &Vm, vmi: &Vmi) -> bool {
+        !vmi.terminating
+            && vm.owner == Owner::Active
+            && vm.needs_new_machine()
+            && self.method(vm) == Method::Replace
+            && self.only_observed().is_none()
+    }
+
+    /// The report on this evacuation's command for its Machine, if that command is failing.
+    pub(super) fn machine_trouble(&self) -> Option<&'a Report> {
+        self.report(&Target::Machine(self.record.spec.machine()?), |_| true)
+            .filter(|report| matches!(report.outcome, Outcome::Retrying | Outcome::Refused))
     }
 
     /// What keeps the VMI from being deleted however well its node is drained (invariant 4).

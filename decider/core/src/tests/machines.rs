@@ -1,0 +1,78 @@
+use super::*;
+use crate::machine::{Fence, Machine, MachineId, Remediation};
+
+fn machine_id() -> MachineId {
+    MachineId {
+        namespace: "tenant".into(),
+        name: "a".into(),
+    }
+}
+
+/// The marked VM `a` of a fenced Machine.
+fn bench(spec: Value, shape: fn(&mut Vm)) -> Bench {
+    let mut bench = Bench::new(spec);
+    let machine = Machine {
+        uid: "1".to_owned(),
+        guest: guest_of("a"),
+        pool: Some("workers".to_owned()),
+        created: bench.now,
+        deleting: false,
+        remediation: Remediation::SkippedByOthers,
+        fence: Fence::InForce,
+        eviction: None,
+    };
+    bench.tell(Input::Machine(machine_id(), Some(machine)));
+    bench.add("host", &["a"], |vm| {
+        vm.capk_machine = Some("a".into());
+        shape(vm);
+    });
+    bench.mark(&["a"]);
+    bench
+}
+
+fn report(bench: &mut Bench, target: Target, outcome: Outcome) {
+    let report = Report {
+        outcome,
+        message: "not today".to_owned(),
+        drain: None,
+    };
+    bench.tell(Input::Report(
+        target.clone(),
+        bench.generations[&target],
+        report,
+    ));
+}
+
+#[test]
+fn a_refused_delete_of_a_machine_is_an_alert_with_its_cause() {
+    let mut bench = bench(json!({"fallback": "Replace"}), stuck);
+    bench.drained("a");
+    report(&mut bench, Target::Vm(vm_id("a")), Outcome::Done);
+    report(&mut bench, Target::Machine(machine_id()), Outcome::Refused);
+    bench.wait("1s");
+    assert_eq!(bench.state("a"), "Restarting/DeleteRefused");
+    assert_eq!(
+        bench.status("a").message,
+        "the Machine was not deleted: not today"
+    );
+}
+
+#[test]
+fn a_replacement_ends_if_someone_else_deletes_the_vmi_first() {
+    let mut bench = bench(json!({"fallback": "Replace"}), stuck);
+    bench.drained("a");
+    bench.new_vmi("a");
+    assert_eq!(bench.state("a"), "Gone/VmRemoved");
+}
+
+#[test]
+fn a_finished_vmi_falls_back_only_if_its_machine_would_be_replaced() {
+    for (fallback, state) in [("Auto", "Draining/Evicting"), ("Restart", "Gone/VmRemoved")] {
+        let mut bench = bench(json!({"fallback": fallback}), migratable);
+        bench.vm("a", |vm| {
+            vm.vmi.as_mut().unwrap().finished = true;
+            vm.way_back.as_mut().unwrap().needs_new_machine = Some("finished".to_owned());
+        });
+        assert_eq!(bench.state("a"), state);
+    }
+}
