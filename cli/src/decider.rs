@@ -32,7 +32,7 @@ const ANSWER_LIMIT: usize = 64 * 1024 * 1024;
 pub struct Decider {
     addresses: Vec<Address>,
     security: Security,
-    /// What else to try when the decider is unreachable.
+    /// The command to add where an error suggests a port-forward.
     hint: String,
     connection: Mutex<Option<Connection>>,
 }
@@ -170,8 +170,15 @@ impl Decider {
             return Ok(connection.clone());
         }
         let opened = connect::open(&self.addresses, &self.security).await;
-        let connection =
-            opened.map_err(|error| Failure::Unreachable(format!("{error}{}", self.hint)))?;
+        let connection = opened.map_err(|error| {
+            let cause = error.to_string();
+            let hint = if cause.contains("port-forward") {
+                &self.hint
+            } else {
+                ""
+            };
+            Failure::Unreachable(cause + hint)
+        })?;
         if let Err(error) = self.renew(&connection).await {
             note(&format!(
                 "cannot renew your certificate: {error:#}; enrol again before it expires"

@@ -1,5 +1,7 @@
 //! Every test that needs an API server. They are one binary so that they can share clusters.
 
+mod cli;
+mod deploy;
 mod discover;
 mod drain;
 mod election;
