@@ -10,6 +10,8 @@ use crate::{
 
 /// Fits `10/110 pods`, and keeps the columns from jumping as a countdown changes its length.
 const LABEL_WIDTH: usize = 11;
+/// From this width on, a longer bar and the detail fit beside names of usual length.
+const ROOMY: usize = 120;
 const PHASE_WIDTH: usize = "Restarting".len();
 
 pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec<Line> {
@@ -32,16 +34,13 @@ pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec
         ],
         "DETAIL",
     );
-    let cells = if screen.width.is_some_and(|width| width >= 120) {
-        20
-    } else {
-        10
-    };
+    let is_roomy = screen.width.is_none_or(|width| width >= ROOMY);
+    let bar_width = if is_roomy { 20 } else { 10 };
     for e in evacuations {
         let (share, label) = progress(e, now);
         let label = Line::from(label).padded(LABEL_WIDTH);
         let progress = match screen.width {
-            Some(_) => bar(share, cells, words::phase_tone(e.phase()))
+            Some(_) => bar(share, bar_width, words::phase_tone(e.phase()))
                 .and(" ")
                 .and(label),
             None => label,
@@ -56,7 +55,10 @@ pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec
             progress,
             (&e.reason).into(),
         ];
-        table.row(cells, [words::detail(e).and(drain_window(e, now))]);
+        // On a narrow screen the detail takes a line of its own, which a plain ending is not worth.
+        let is_plain = matches!(e.reason.as_str(), "Migrated" | "Recovered");
+        let detail = words::detail(e).and(drain_window(e, now));
+        table.row(cells, (is_roomy || !is_plain).then_some(detail));
     }
     table.lines(screen)
 }

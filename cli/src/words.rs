@@ -127,6 +127,7 @@ pub fn blocker(blocker: &Blocker) -> String {
         ..
     } = blocker;
     match (pdb.is_empty(), message.is_empty()) {
+        _ if cause == "Terminating" => format!("pod {pod} is still terminating"),
         (false, _) => format!("pod {pod} is held by PodDisruptionBudget {pdb}"),
         (true, false) => format!("pod {pod} is held ({cause}): {message}"),
         (true, true) => format!("pod {pod} is held ({cause})"),

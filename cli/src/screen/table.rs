@@ -80,9 +80,10 @@ impl Table {
             .unwrap_or(0)
             .clamp(self.prose_header.len(), NARROWEST_PROSE);
         let beside = screen.width.is_none_or(|width| used + needed <= width);
+        let has_header = beside && longest.is_some();
 
         let mut lines =
-            vec![join(headers).and(Tone::Bold.of(if beside { self.prose_header } else { "" }))];
+            vec![join(headers).and(Tone::Bold.of(if has_header { self.prose_header } else { "" }))];
         for (cells, prose) in self.rows {
             let mut lead = join(cells);
             if !beside || prose.is_empty() {

@@ -164,7 +164,8 @@ impl Chart {
                 .or_default()
                 .push(evacuation);
         }
-        let guests = guests.into_iter().map(|(name, evacuations)| {
+        let guests = guests.into_iter().map(|(name, mut evacuations)| {
+            evacuations.sort_by_cached_key(|e| (words::vm(&e.vm), start(e, now)));
             let rows: Vec<_> = evacuations.iter().map(|e| Row::of(e, now)).collect();
             Guest {
                 name: name.clone(),
@@ -301,7 +302,7 @@ fn disruption(evacuations: &[&Evacuation], rows: &[Row]) -> String {
         .into_iter()
         .chain(extras.map(|(n, what)| format!("{n} {what}")));
     format!(
-        "{outcomes}; {} out of service for {}; {}",
+        "{outcomes}; {} out of service, {} in all; {}",
         words::count(nodes, "node"),
         words::length(time),
         words::list(pods)
@@ -337,7 +338,7 @@ mod tests {
         assert_eq!(
             lines,
             [
-                "2 restarted; 2 nodes out of service for 1m40s; 4 pods evicted, 3 lost, 1 stopped with the VM",
+                "2 restarted; 2 nodes out of service, 1m40s in all; 4 pods evicted, 3 lost, 1 stopped with the VM",
                 "1 migrated; no node out of service, no pod evicted",
             ]
         );
