@@ -33,15 +33,12 @@ impl Things {
         })
     }
 
-    fn versions(description: &str) -> Value {
-        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "description": description});
-        json!([{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}])
-    }
-
     async fn install(&self) -> Result<()> {
         let name = format!("things.{}", self.group);
+        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
         let spec = json!({
-            "group": self.group, "scope": "Cluster", "versions": Self::versions("first"),
+            "group": self.group, "scope": "Cluster", "versions": [version],
             "names": {"kind": "Thing", "plural": "things"},
         });
         self.cluster
@@ -166,21 +163,7 @@ fn an_expired_watch_is_partial_until_it_has_found_what_it_missed() {
         let mut view = things.view(things.cluster.client());
         view.complete().await?;
 
-        // A new schema makes the API server end the kind's watches and forget its history.
-        let mut doomed = things
-            .cluster
-            .client()
-            .request_stream(
-                http::Request::get(things.kind.path("", "") + "?watch=1&resourceVersion=0")
-                    .body(vec![])?,
-            )
-            .await?;
-        let change = json!({"spec": {"versions": Things::versions("second")}});
-        things
-            .cluster
-            .patch(kind::CRD, "", &format!("things.{}", things.group), change)
-            .await?;
-        let _ = futures::io::copy_buf(&mut doomed, &mut futures::io::sink()).await;
+        things.cluster.expire_watches(things.kind).await?;
         things.cluster.delete(things.kind, "", "goes").await?;
         things.add("comes", json!(2)).await?;
 

@@ -4,6 +4,7 @@
 mod drain;
 mod guests;
 mod pdb;
+mod failover;
 mod queue;
 
 use std::time::Duration;
@@ -18,6 +19,8 @@ pub enum Benchmark {
     Pdb,
     /// The guest actuator's memory and idle load, for one guest and for many
     Guests,
+    /// A change of leader
+    Failover,
     /// Forty migratable VMs on one host
     Queue,
 }
@@ -28,6 +31,7 @@ impl Benchmark {
             Self::Drain => drain::run().await,
             Self::Pdb => pdb::run().await,
             Self::Guests => guests::run().await,
+            Self::Failover => failover::run().await,
             Self::Queue => queue::run().await,
         }
     }

@@ -248,6 +248,24 @@ impl Cluster {
             .boxed()
     }
 
+    /// Ends every watch of a custom kind, and makes the API server forget the kind's history, as it
+    /// does whenever a CRD changes. A watch that resumes after the next change gets a 410.
+    pub async fn expire_watches(&self, kind: Kind) -> Result<()> {
+        let watch = http::Request::get(kind.path("", "") + "?watch=1&resourceVersion=0");
+        let mut witness = self.client.request_stream(watch.body(vec![])?).await?;
+        let group = kind.api_version.split('/').next().unwrap_or_default();
+        let change = json!({"spec": {"names": {"categories": [super::unique("c")]}}});
+        self.patch(kind::CRD, "", &format!("{}.{group}", kind.plural), change)
+            .await?;
+        let mut nowhere = futures::io::sink();
+        timeout(
+            patience(),
+            futures::io::copy_buf(&mut witness, &mut nowhere),
+        )
+        .await??;
+        Ok(())
+    }
+
     /// Installs the CRDs in the YAML files of these folders, and waits until they are served. Of
     /// two with one name, the first wins.
     pub async fn install_crds(&self, folders: &[&Path]) -> Result<()> {

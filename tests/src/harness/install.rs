@@ -12,7 +12,7 @@ use decant_runtime::{
 };
 use tempfile::TempDir;
 use tokio::{process::Command, sync::Mutex};
-use tonic::transport::Channel;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{Launch, Program, chart::Shipped};
 use crate::{
@@ -243,6 +243,18 @@ impl Install {
             connect::open(&address, &security).await
         });
         Ok(connection.await?.channel)
+    }
+
+    /// A connection to an actuator's own port, checked by host name as grpcurl would.
+    pub async fn actuator_channel(&self, identity: &str, actuator: SocketAddr) -> Result<Channel> {
+        let bundle = pki::Bundle::read_dir(&self.tls_dir(identity)?)?;
+        let tls = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(bundle.ca))
+            .identity(Identity::from_pem(bundle.cert, bundle.key));
+        Ok(Channel::from_shared(format!("https://{actuator}"))?
+            .tls_config(tls)?
+            .connect()
+            .await?)
     }
 
     /// The decider's API, as the operator `operator/tester`.

@@ -219,9 +219,10 @@ impl Scenario {
 
     /// Waits until every agent is synced, and the decider counts every Node.
     pub async fn synced(&self) -> Result<()> {
-        let mut api = self.api().await?;
         eventually("the agents are synced", async || {
-            let agents = api
+            let agents = self
+                .api()
+                .await?
                 .list_agents(ListAgentsRequest {})
                 .await?
                 .into_inner()
