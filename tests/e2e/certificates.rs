@@ -22,6 +22,8 @@ use serde_json::json;
 
 use crate::identities::lone_decider;
 
+/// The chart has the decider keep a certificate here.
+const ISSUED: &str = "decant-actuator-guest-tls";
 const EXPIRY: &str = "decant_certificate_expiry_timestamp_seconds ";
 
 pub async fn connect(bundle: Bundle, decider: &Service) -> Result<Connection> {
@@ -49,10 +51,11 @@ async fn stored(install: &Install, secret: &str) -> Result<Bundle> {
 async fn working(
     install: &Install,
     decider: &Service,
+    secret: &str,
     check: impl Fn(&Bundle) -> bool,
 ) -> Result<Bundle> {
     eventually("the Secret holds a working certificate", async || {
-        let bundle = stored(install, "agent").await?;
+        let bundle = stored(install, secret).await?;
         ensure!(check(&bundle), "it is the same as before");
         connect(bundle.clone(), decider).await.map(|_| bundle)
     })
@@ -70,14 +73,17 @@ fn a_first_install_makes_its_ca_and_keeps_every_certificate_fresh() {
                 .await
         };
         forget_ca().await?;
-        let args = ["--issue=agent=guests/*/*", "--certificate-lifetime=10s"];
+        let args = ["--certificate-lifetime=10s"];
         let mut decider = install.decider().await?.args(args).start()?;
         decider.ready().await?;
         let own_expiry = decider.metric(EXPIRY).await?;
 
-        let first = working(&install, &decider, |_| true).await?;
+        let first = working(&install, &decider, ISSUED, |_| true).await?;
         assert_eq!(first.certificate()?.identity.to_string(), "guests/*/*");
-        let second = working(&install, &decider, |bundle| bundle.cert != first.cert).await?;
+        let second = working(&install, &decider, ISSUED, |bundle| {
+            bundle.cert != first.cert
+        })
+        .await?;
         assert_eq!(second.ca, first.ca);
         eventually("the decider has renewed its own", async || {
             ensure!(decider.metric(EXPIRY).await? > own_expiry);
@@ -86,7 +92,7 @@ fn a_first_install_makes_its_ca_and_keeps_every_certificate_fresh() {
         .await?;
 
         forget_ca().await?;
-        working(&install, &decider, |bundle| bundle.ca != first.ca)
+        working(&install, &decider, ISSUED, |bundle| bundle.ca != first.ca)
             .await
             .map(drop)
     });
@@ -135,7 +141,7 @@ fn an_agent_renews_its_certificate_for_the_same_time_and_saves_it_in_its_secret(
         )?;
         let mounted = scratch()?;
         old.write_dir(mounted.path())?;
-        let secret = serde_json::to_value(old.to_secret(&install.namespace, "agent"))?;
+        let secret = serde_json::to_value(old.to_secret(&install.namespace, "remote"))?;
         install
             .management
             .create(kind::SECRET, &install.namespace, secret)
@@ -151,11 +157,13 @@ fn an_agent_renews_its_certificate_for_the_same_time_and_saves_it_in_its_secret(
             .flag("--kubeconfig", kubeconfig);
         let _agent = launch
             .flag("--tls-dir", mounted.path())
-            .flag("--tls-secret", format!("{}/agent", install.namespace))
+            .flag("--tls-secret", format!("{}/remote", install.namespace))
             .start()?;
-        let renewed = working(&install, &decider, |bundle| bundle.cert != old.cert)
-            .await?
-            .certificate()?;
+        let renewed = working(&install, &decider, "remote", |bundle| {
+            bundle.cert != old.cert
+        })
+        .await?
+        .certificate()?;
         assert_eq!(renewed.identity, old.certificate()?.identity);
         assert_eq!(renewed.aged(0.0) + secs(10_000), renewed.not_after);
         Ok(())

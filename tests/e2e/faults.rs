@@ -10,7 +10,7 @@ use decant_tests::{
     process::Signal,
     run, secs, stays,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// A killed decider is replaced after this long.
 const SHORT_LEASE: &str = "--lease-duration=4s";
@@ -44,8 +44,8 @@ async fn journey(setup: Setup, mut fault: impl Fault) -> Result<()> {
         .boot(Boot::NEVER);
     s.add([s.vm("mover").migration(Migration::HANGS), vm])
         .await?;
-    protect(&s).await?;
-    hold(&s, json!("test")).await?;
+    s.guest().block_drain("vm").await?;
+    s.guest().set_hold("vm", true).await?;
     s.infra.set_cordon(&s.hosts[0], true).await?;
     s.evict("mover").await?;
     s.reaches("mover", "Migrating").await?;
@@ -64,8 +64,8 @@ async fn journey(setup: Setup, mut fault: impl Fault) -> Result<()> {
             "Queued" => s.change("mover", |vm| vm.migration = Migration::QUICK),
             "Submitted" => s.change("vm", |vm| vm.migration = Migration::HANGS),
             "Migrating" => s.change("vm", |vm| vm.migration = Migration::FAILS),
-            "Waiting" => hold(&s, Value::Null).await?,
-            "Draining" => unprotect(&s).await?,
+            "Waiting" => s.guest().set_hold("vm", false).await?,
+            "Draining" => s.guest().unblock_drain("vm").await?,
             _ => s.change("vm", |vm| vm.boot = Boot::QUICK),
         }
         fault.mend(&mut s, phase).await?;
@@ -99,28 +99,11 @@ async fn settle(s: &Scenario, phase: &str) -> Result<()> {
     .await
 }
 
-/// Puts a pod on the node `vm` that no drain can evict.
-async fn protect(s: &Scenario) -> Result<()> {
-    s.guest().add_pod("db", "vm", json!({})).await?;
-    s.guest().add_pdb("db", 1).await
-}
-
-async fn unprotect(s: &Scenario) -> Result<()> {
-    s.guest()
-        .delete(kind::PDB, &s.guest().namespace, "db")
-        .await
-}
-
-async fn hold(s: &Scenario, value: Value) -> Result<()> {
-    let patch = json!({"metadata": {"annotations": {"decant.dev/hold": value}}});
-    s.guest().patch(kind::NODE, "", "vm", patch).await.map(drop)
-}
-
-/// A VM that cannot migrate, in a drain that is blocked until [`unprotect`].
+/// A VM that cannot migrate, in a drain that is blocked by a PDB.
 async fn blocked_drain(setup: Setup) -> Result<Scenario> {
     let s = setup.start().await?;
     s.add([s.vm("vm").not_migratable()]).await?;
-    protect(&s).await?;
+    s.guest().block_drain("vm").await?;
     s.mark_host(0).await?;
     s.reaches("vm", "Draining").await?;
     settle(&s, "Draining").await?;
@@ -256,7 +239,7 @@ fn a_delete_that_was_sent_into_a_black_hole_does_not_outlive_its_reason() {
     run(async {
         let mut s = blocked_drain(Scenario::setup()).await?;
         s.infra_link.black_hole();
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         s.infra_agent.unready().await?;
         s.infra.set_cordon(&s.hosts[0], false).await?;
         // Its own watch has shown the uncordon once it reports one host fewer cordoned.
@@ -298,14 +281,14 @@ fn a_black_holed_guest_agent_finishes_its_drain_when_the_link_is_back() {
         let s = blocked_drain(Scenario::setup()).await?;
         s.guest_links[0].black_hole();
         s.guest_agents[0].unready().await?;
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         stays(
             "an agent without a link evicts nothing",
             secs(1),
             async || {
                 ensure!(
                     !s.guest()
-                        .get(kind::POD, &s.guest().namespace, "db")
+                        .get(kind::POD, &s.guest().namespace, "vm")
                         .await?
                         .terminating()
                 );
@@ -406,7 +389,7 @@ fn a_rolling_update_completes_behind_one_address_without_waiting_for_the_lease()
             assert_eq!(s.decider.metric("decant_leader ").await?, 1.0);
         }
         assert_eq!(s.evacuation("vm").await?["status"]["deadline"], deadline);
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         restarted_once(&s).await
     });
 }
@@ -428,7 +411,7 @@ fn a_standby_agent_takes_over_a_drain() {
         })
         .await?;
         s.guest_agents[0].kill().await?;
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         restarted_once(&s).await
     });
 }
@@ -470,9 +453,9 @@ fn nothing_new_is_commanded_while_the_store_cannot_be_written() {
 
         s.add([s.vm("mover")]).await?;
         s.evict("mover").await?;
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         s.guest()
-            .wait_gone(kind::POD, &s.guest().namespace, "db")
+            .wait_gone(kind::POD, &s.guest().namespace, "vm")
             .await?;
         stays("nothing is migrated or deleted", secs(2), async || {
             ensure!(
@@ -503,7 +486,7 @@ fn a_record_that_is_deleted_while_no_decider_runs_leaves_no_node_cordoned() {
     run(async {
         let mut s = blocked_drain(Scenario::setup()).await?;
         s.change("vm", |vm| vm.boot = Boot::NEVER);
-        unprotect(&s).await?;
+        s.guest().unblock_drain("vm").await?;
         settle(&s, "Restarting").await?;
         s.decider.terminate().await?;
         s.install
