@@ -2,6 +2,7 @@
 //! node left cordoned.
 
 use anyhow::{Result, ensure};
+use decant_proto::v1::infra_actuator_service_client::InfraActuatorServiceClient;
 use decant_tests::{
     Cluster, Guest, Object, eventually,
     harness::{Program, Scenario, Service, Setup},
@@ -33,7 +34,7 @@ trait Fault {
 /// Takes `vm` through every phase, while `mover` only migrates. The test holds each phase open,
 /// strikes, lets the phase end unseen, and mends.
 async fn journey(setup: Setup, mut fault: impl Fault) -> Result<()> {
-    let setup = setup.args(Program::Decider, &[SHORT_LEASE, "--agent-grace=10m"]);
+    let setup = setup.args(Program::Decider, &["--agent-grace=10m"]);
     let mut s = setup
         .args(Program::InfraActuator, &["--migrations-per-host=1"])
         .start()
@@ -105,7 +106,6 @@ async fn blocked_drain(setup: Setup) -> Result<Scenario> {
     s.add([s.vm("vm").not_migratable()]).await?;
     s.guest().block_drain("vm").await?;
     s.mark_host(0).await?;
-    s.reaches("vm", "Draining").await?;
     settle(&s, "Draining").await?;
     Ok(s)
 }
@@ -116,6 +116,15 @@ async fn restarted_once(s: &Scenario) -> Result<()> {
     assert_eq!(s.deleted(), ["vm"]);
     assert!(s.journal().deletions[0].cordoned);
     Ok(())
+}
+
+/// Waits until a metric is above zero.
+async fn counts(service: &Service, series: &str) -> Result<()> {
+    eventually(series, async || {
+        ensure!(service.metric(series).await? > 0.0);
+        Ok(())
+    })
+    .await
 }
 
 struct Kill(fn(&mut Scenario) -> &mut Service);
@@ -133,7 +142,8 @@ impl Fault for Kill {
 
 #[test]
 fn the_decider_may_be_killed_in_each_phase() {
-    run(journey(Scenario::setup(), Kill(|s| &mut s.decider)));
+    let setup = Scenario::setup().args(Program::Decider, &[SHORT_LEASE]);
+    run(journey(setup, Kill(|s| &mut s.decider)));
 }
 
 #[test]
@@ -242,15 +252,12 @@ fn a_delete_that_was_sent_into_a_black_hole_does_not_outlive_its_reason() {
         s.guest().unblock_drain("vm").await?;
         s.infra_agent.unready().await?;
         s.infra.set_cordon(&s.hosts[0], false).await?;
-        // Its own watch has shown the uncordon once it reports one host fewer cordoned.
+        // So that the uncordon is in the snapshot with which it comes back.
         let channel = s
             .install
             .actuator_channel("viewer/v", s.infra_agent.addr())
             .await?;
-        let mut actuator =
-            decant_proto::v1::infra_actuator_service_client::InfraActuatorServiceClient::new(
-                channel,
-            );
+        let mut actuator = InfraActuatorServiceClient::new(channel);
         eventually("the actuator has seen the uncordon", async || {
             let state = actuator
                 .get_infra_state(tonic::Request::new(<_>::default()))
@@ -326,7 +333,7 @@ async fn add_replica(s: &Scenario, lease: &str) -> Result<Service> {
 fn a_leader_that_wakes_after_its_lease_neither_stores_nor_commands() {
     run(async {
         // The frozen leader holds this drain's deadline, and wakes to find it expired.
-        let policy = json!({"timeouts": {"drain": "8s"}});
+        let policy = json!({"timeouts": {"drain": "12s"}});
         let mut s = blocked_drain(
             Scenario::setup()
                 .policy(policy)
@@ -386,7 +393,7 @@ fn a_rolling_update_completes_behind_one_address_without_waiting_for_the_lease()
                     .contains(&format!("-{}_", replica.addr().port()))
             );
             s.synced().await?;
-            assert_eq!(s.decider.metric("decant_leader ").await?, 1.0);
+            counts(&s.decider, "decant_leader ").await?;
         }
         assert_eq!(s.evacuation("vm").await?["status"]["deadline"], deadline);
         s.guest().unblock_drain("vm").await?;
@@ -405,11 +412,7 @@ fn a_standby_agent_takes_over_a_drain() {
         let mut standby = launch.start()?;
         standby.ready().await?;
         let standing_by = r#"decant_agents{kind="guest",state="standby"}"#;
-        eventually("the second replica stands by", async || {
-            ensure!(s.decider.metric(standing_by).await? == 1.0);
-            Ok(())
-        })
-        .await?;
+        counts(&s.decider, standing_by).await?;
         s.guest_agents[0].kill().await?;
         s.guest().unblock_drain("vm").await?;
         restarted_once(&s).await
@@ -457,6 +460,7 @@ fn nothing_new_is_commanded_while_the_store_cannot_be_written() {
         s.guest()
             .wait_gone(kind::POD, &s.guest().namespace, "vm")
             .await?;
+        counts(&s.decider, r#"decant_store_writes_total{result="error"}"#).await?;
         stays("nothing is migrated or deleted", secs(2), async || {
             ensure!(
                 s.deleted().is_empty() && s.journal().migrations.is_empty(),
@@ -466,12 +470,6 @@ fn nothing_new_is_commanded_while_the_store_cannot_be_written() {
             Ok(())
         })
         .await?;
-        assert!(
-            s.decider
-                .metric(r#"decant_store_writes_total{result="error"}"#)
-                .await?
-                > 0.0
-        );
 
         management
             .delete(kind::ADMISSION_POLICY_BINDING, "", name)

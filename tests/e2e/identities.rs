@@ -10,8 +10,8 @@ use decant_tests::{
     Object,
     cluster::unique,
     eventually,
-    harness::{INFRA, Install, Scenario, Service},
-    kubevirt::{Infra, Vm},
+    harness::{INFRA, Install, Program, Scenario, Service},
+    kubevirt::{Infra, Pool, Vm},
     patience, run, secs, stays,
 };
 use futures::{StreamExt, stream};
@@ -268,10 +268,7 @@ fn a_guest_with_too_many_nodes_is_refused_and_its_text_stays_text() {
 #[test]
 fn a_vm_of_another_infra_cluster_reaches_a_guest_only_once_the_policy_grants_it() {
     run(async {
-        let setup = Scenario::setup().args(
-            decant_tests::harness::Program::Decider,
-            &["--home-infra=elsewhere"],
-        );
+        let setup = Scenario::setup().args(Program::Decider, &["--home-infra=elsewhere"]);
         let s = setup.start().await?;
         s.add([Vm::new("vm").of(s.guest()).not_migratable()])
             .await?;
@@ -295,7 +292,7 @@ fn a_vm_of_another_infra_cluster_reaches_a_guest_only_once_the_policy_grants_it(
 fn a_revoked_agent_is_cut_off_until_it_is_given_a_new_certificate() {
     run(async {
         let (install, decider) = lone_decider(&[]).await?;
-        let pool = decant_tests::kubevirt::Pool::new(&Infra::shared().await?, 1).await?;
+        let pool = Pool::new(&Infra::shared().await?, 1).await?;
         let (client, identity) = (install.management.client(), "infra/i");
         let dir = install.tls_dir(identity)?;
         let stolen = Bundle::read_dir(&dir)?;

@@ -1,10 +1,10 @@
 //! Every test that needs an API server. They are one binary so that they can share clusters.
 
+mod certificates;
 mod cli;
 mod deploy;
 mod discover;
 mod drain;
-mod certificates;
 mod election;
 mod faults;
 mod identities;

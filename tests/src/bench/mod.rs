@@ -2,9 +2,9 @@
 //! one table. A missed target shows in the table; only a wrong outcome is an error.
 
 mod drain;
+mod failover;
 mod guests;
 mod pdb;
-mod failover;
 mod queue;
 
 use std::time::Duration;
