@@ -9,4 +9,5 @@ mod election;
 mod faults;
 mod identities;
 mod sandbox;
+mod stored;
 mod watches;

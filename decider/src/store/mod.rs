@@ -5,3 +5,5 @@ pub mod controls;
 pub mod crd;
 pub mod evacuations;
 pub mod policies;
+#[cfg(test)]
+mod tests;
