@@ -119,10 +119,11 @@ impl Core {
                 }
             })
             .collect();
-        plan.sort_by_key(|planned| {
-            likely
-                .left_at(&planned.subject.vm)
-                .unwrap_or(Timestamp::MAX)
+        plan.sort_by_cached_key(|Planned { subject, .. }| {
+            (
+                likely.left_at(&subject.vm).unwrap_or(Timestamp::MAX),
+                subject.vm.clone(),
+            )
         });
         plan
     }

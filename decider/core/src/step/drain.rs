@@ -155,13 +155,16 @@ impl<'a> Step<'a> {
                 format!("the drain of node {node} is failing: {}", report.message),
             );
         }
-        match report.and_then(|report| report.drain.as_ref()) {
-            Some(DrainProgress {
-                blockers,
-                pods_left,
-                ..
-            }) if !blockers.is_empty() => {
-                let blocker = &blockers[0];
+        let progress = report.and_then(|report| report.drain.as_ref());
+        // A pod that is shutting down is listed, and is in nobody's way.
+        let blocker = progress.and_then(|drain| {
+            drain
+                .blockers
+                .iter()
+                .find(|blocker| blocker.cause != "Terminating")
+        });
+        match (progress, blocker) {
+            (Some(DrainProgress { pods_left, .. }), Some(blocker)) => {
                 let by = if blocker.pdb.is_empty() {
                     blocker.cause.clone()
                 } else {
@@ -175,11 +178,14 @@ impl<'a> Step<'a> {
                     ),
                 )
             }
-            Some(DrainProgress {
-                pods_left: 0,
-                volumes_left: volumes @ 1..,
-                ..
-            }) => (
+            (
+                Some(DrainProgress {
+                    pods_left: 0,
+                    volumes_left: volumes @ 1..,
+                    ..
+                }),
+                _,
+            ) => (
                 Reason::VolumesAttached,
                 format!("volumes still attached to node {node}: {volumes}"),
             ),
