@@ -2,10 +2,12 @@
 //! one table. A missed target shows in the table; only a wrong outcome is an error.
 
 mod drain;
+mod events;
 mod failover;
 mod guests;
 mod pdb;
 mod queue;
+mod scale;
 
 use std::time::Duration;
 
@@ -23,6 +25,10 @@ pub enum Benchmark {
     Failover,
     /// Forty migratable VMs on one host
     Queue,
+    /// One event in the core, in a small fleet and in a large one
+    Events,
+    /// A thousand tenants: latency, evacuations, failover, memory and idle load
+    Scale,
 }
 
 impl Benchmark {
@@ -33,6 +39,8 @@ impl Benchmark {
             Self::Guests => guests::run().await,
             Self::Failover => failover::run().await,
             Self::Queue => queue::run().await,
+            Self::Events => events::run(),
+            Self::Scale => scale::run().await,
         }
     }
 }

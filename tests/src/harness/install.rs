@@ -56,11 +56,15 @@ impl Install {
             .folder
             .path()
             .join(unique(&format!("{}-", identity.replace(['/', '*'], "-"))));
+        self.bundle(identity)?.write_dir(&folder)?;
+        Ok(folder)
+    }
+
+    /// Like [`Install::tls_dir`], in memory.
+    pub fn bundle(&self, identity: &str) -> Result<pki::Bundle> {
         let now = jiff::Timestamp::now();
         self.authority
-            .issue(&identity.parse()?, &[], pki::DEFAULT_LIFETIME, now)?
-            .write_dir(&folder)?;
-        Ok(folder)
+            .issue(&identity.parse()?, &[], pki::DEFAULT_LIFETIME, now)
     }
 
     /// `--plaintext`, or `--tls-dir` with a new certificate.
@@ -129,22 +133,29 @@ impl Install {
         pool: &Pool,
         decider: SocketAddr,
     ) -> Result<Launch> {
-        let launch = self
-            .launch(
-                ALL_IN_ONE,
-                Program::InfraActuator,
-                &pool.infra,
-                &self.namespace,
-            )
-            .await?;
         let namespaces = pool
             .namespaces()
             .into_iter()
             .map(|namespace| format!("--watch-namespace={namespace}"));
+        Ok(self
+            .cluster_wide_actuator(infra, &pool.infra, decider)
+            .await?
+            .args(namespaces))
+    }
+
+    /// An infra actuator for all of a cluster, which must be the test's own.
+    pub async fn cluster_wide_actuator(
+        &self,
+        infra: &str,
+        cluster: &Cluster,
+        decider: SocketAddr,
+    ) -> Result<Launch> {
+        let launch = self
+            .launch(ALL_IN_ONE, Program::InfraActuator, cluster, &self.namespace)
+            .await?;
         Ok(launch
             .flag("--decider", decider.to_string())
             .flag("--infra", infra)
-            .args(namespaces)
             .args([self.transport(&format!("infra/{infra}"))?]))
     }
 

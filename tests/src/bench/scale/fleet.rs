@@ -1,0 +1,166 @@
+//! The fleet's objects on a real API server, and the least of KubeVirt that moves them.
+//!
+//! The sandbox's stand-in runs a real pod for each VMI, which two cores cannot do for 10,000. Here
+//! the CRDs are bare, and a mark is a patch.
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+
+use crate::{Cluster, Object, kind};
+
+pub const GUESTS: usize = 1000;
+pub const NODES: usize = 10;
+pub const VMS: usize = GUESTS * NODES;
+const HOSTS: usize = 500;
+const NAMESPACES: usize = 100;
+const CALLS_AT_ONCE: usize = 16;
+pub const ELSEWHERE: &str = "elsewhere";
+
+/// A VM's place in the fleet.
+#[derive(Clone)]
+pub struct Member {
+    pub namespace: String,
+    /// Empty for a VM that is not Decant's.
+    pub guest: String,
+    pub name: String,
+    pub host: String,
+    pub migratable: bool,
+}
+
+impl Member {
+    /// The first VM of every tenth guest cannot migrate. The first VMs of all guests are two to a host.
+    pub fn number(index: usize) -> Self {
+        let (guest, node) = (index / NODES, index % NODES);
+        Self {
+            namespace: format!("tenant-{}", guest % NAMESPACES),
+            guest: format!("guest-{guest}"),
+            name: format!("vm-{index}"),
+            host: format!("host-{}", (guest + node * 50) % HOSTS),
+            migratable: node != 0 || guest % 10 != 0,
+        }
+    }
+
+    pub async fn add(&self, cluster: &Cluster) -> Result<()> {
+        let template = json!({"metadata": {"labels": self.labels()}, "spec": self.spec()});
+        let vm = json!({"metadata": {"name": self.name}, "spec": {"runStrategy": "Always", "template": template}});
+        let vm = cluster.create(kind::VM, &self.namespace, vm).await?;
+        self.start(cluster, vm.text("/metadata/uid"), &self.host)
+            .await
+    }
+
+    /// Creates a running VMI that is larger than those of a real KubeVirt, which take 3 to 4.3 kB.
+    pub async fn start(&self, cluster: &Cluster, vm_uid: &str, host: &str) -> Result<()> {
+        let time = "2026-01-01T00:00:00Z";
+        let condition = |kind, holds| json!({"type": kind, "status": if holds { "True" } else { "False" }, "reason": "Stated", "lastProbeTime": null, "lastTransitionTime": time});
+        let phases = ["Pending", "Scheduling", "Scheduled", "Running"]
+            .map(|phase| json!({"phase": phase, "phaseTransitionTimestamp": time}));
+        let annotations: serde_json::Map<_, _> = (0..20)
+            .map(|n| {
+                (
+                    format!("platform.example.com/setting-{n}"),
+                    json!(format!("{}-{n:080}", self.name)),
+                )
+            })
+            .collect();
+        let vmi = json!({
+            "metadata": {
+                "name": self.name, "labels": self.labels(), "annotations": annotations,
+                "ownerReferences": [{"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachine", "name": self.name, "uid": vm_uid, "controller": true}],
+            },
+            "spec": self.spec(),
+            "status": {
+                "phase": "Running", "nodeName": host, "phaseTransitionTimestamps": phases, "qosClass": "Burstable",
+                "conditions": [condition("Ready", true), condition("LiveMigratable", self.migratable), condition("AgentConnected", true)],
+                "interfaces": [{"name": "default", "ipAddress": "192.0.2.1", "ipAddresses": ["192.0.2.1"], "mac": "02:00:00:00:00:01"}],
+                "memory": {"guestAtBoot": "8Gi", "guestCurrent": "8Gi", "guestRequested": "8Gi"},
+            },
+        });
+        cluster
+            .create(kind::VMI, &self.namespace, vmi)
+            .await
+            .map(drop)
+    }
+
+    fn labels(&self) -> Value {
+        if self.guest.is_empty() {
+            json!({})
+        } else {
+            json!({"decant.dev/guest": self.guest})
+        }
+    }
+
+    fn spec(&self) -> Value {
+        json!({
+            "evictionStrategy": "External", "architecture": "amd64", "terminationGracePeriodSeconds": 30,
+            "domain": {
+                "cpu": {"cores": 4, "model": "host-model"}, "memory": {"guest": "8Gi"}, "machine": {"type": "q35"},
+                "devices": {"interfaces": [{"name": "default", "masquerade": {}}], "disks": [{"name": "scratch", "disk": {"bus": "virtio"}}]},
+            },
+            "networks": [{"name": "default", "pod": {}}],
+            "volumes": [{"name": "scratch", "emptyDisk": {"capacity": "20Gi"}}],
+        })
+    }
+
+    pub async fn set_status(&self, cluster: &Cluster, status: Value) -> Result<()> {
+        cluster
+            .patch(
+                kind::VMI,
+                &self.namespace,
+                &self.name,
+                json!({"status": status}),
+            )
+            .await
+            .map(drop)
+    }
+
+    pub async fn mark(&self, cluster: &Cluster) -> Result<()> {
+        self.set_status(cluster, json!({"evacuationNodeName": self.host}))
+            .await
+    }
+
+    /// Ends a migration. Its VMIM is removed, as KubeVirt does with old ones.
+    pub async fn arrive(&self, cluster: &Cluster, migration: &Value, host: &str) -> Result<()> {
+        self.set_status(
+            cluster,
+            json!({"nodeName": host, "evacuationNodeName": null, "migrationState": null}),
+        )
+        .await?;
+        cluster
+            .delete(kind::VMIM, &self.namespace, migration.name())
+            .await
+    }
+}
+
+/// Runs `call` for each item, a few at a time.
+pub async fn for_all<T>(
+    items: impl IntoIterator<Item = T>,
+    call: impl AsyncFn(T) -> Result<()>,
+) -> Result<()> {
+    stream::iter(items)
+        .map(|item| call(item))
+        .buffer_unordered(CALLS_AT_ONCE)
+        .try_collect()
+        .await
+}
+
+pub async fn populate(cluster: &Cluster) -> Result<()> {
+    for_all(0..NAMESPACES, async |n| {
+        cluster.add_namespace(&format!("tenant-{n}")).await
+    })
+    .await?;
+    for_all(0..HOSTS, async |n| {
+        cluster
+            .ensure(
+                kind::NODE,
+                "",
+                json!({"metadata": {"name": format!("host-{n}")}}),
+            )
+            .await
+    })
+    .await?;
+    for_all(0..VMS, async |index| {
+        Member::number(index).add(cluster).await
+    })
+    .await
+}

@@ -1,0 +1,96 @@
+//! Load generators for guests. Each has a certificate and a TLS connection of its own, and uses
+//! the agents' real link. Its ten nodes exist only in its messages.
+
+use anyhow::Result;
+use decant_proto::v1::{GuestUpdate, Node, NodeIntent, Outcome, Report, command::Action};
+use decant_runtime::{
+    Process,
+    link::{self, Dialer, Event, Link, Message, Subject},
+    tls::{Credentials, Security},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::fleet::{GUESTS, Member, NODES};
+use crate::harness::Install;
+
+/// Connects every guest until `process` is shut down. No drain ends before `drained` is cancelled.
+pub fn connect(
+    install: &Install,
+    flags: &link::Flags,
+    process: &Process,
+    drained: &CancellationToken,
+) -> Result<()> {
+    for first in (0..GUESTS).map(|guest| guest * NODES) {
+        let Member {
+            namespace, guest, ..
+        } = Member::number(first);
+        let guest = format!("{namespace}/{guest}");
+        let security = Security::Tls(Credentials::from_bundle(
+            install.bundle(&format!("guest/{guest}"))?,
+        )?);
+        let dialer = Dialer::start(flags, &security, &install.management.client(), process)?;
+        let nodes = (first..first + NODES).map(|index| {
+            let name = Member::number(index).name;
+            let (provider_id, hostname) = (format!("kubevirt://{name}"), name.clone());
+            Node {
+                name,
+                provider_id,
+                hostname,
+                ready: true,
+                boot_id: format!("{index:036}"),
+                addresses: vec!["192.0.2.1".into()],
+                ..Node::default()
+            }
+        });
+        process.background(play(
+            dialer.link(Subject::Guest(guest)),
+            nodes.collect(),
+            drained.clone(),
+        ));
+    }
+    Ok(())
+}
+
+async fn play(mut link: Link, mut nodes: Vec<Node>, drained: CancellationToken) {
+    let update = |nodes: &[Node]| {
+        Message::Guest(GuestUpdate {
+            nodes: nodes.to_vec(),
+            ..GuestUpdate::default()
+        })
+    };
+    let mut session = None;
+    loop {
+        let command = match link.next().await {
+            Event::Connected(new) => {
+                let _ = session.insert(new).snapshot([update(&nodes)]).await;
+                continue;
+            }
+            Event::Command(command) => command,
+            _ => continue,
+        };
+        let node = nodes.iter_mut().find(|node| node.name == command.key);
+        let (Some(Action::Node(wanted)), Some(node), Some(session)) =
+            (command.action, node, &session)
+        else {
+            continue;
+        };
+        match wanted.intent() {
+            NodeIntent::Drain => {
+                drained.cancelled().await;
+                (node.cordoned, node.cordon) = (true, wanted.cordon);
+            }
+            // The VMI's delete is commanded with this. The decider still waits for the new VMI.
+            NodeIntent::Cordon => node.boot_id = "rebooted".into(),
+            NodeIntent::Release => (node.cordoned, node.cordon) = (false, None),
+            _ => {}
+        }
+        let report = Report {
+            key: command.key,
+            generation: command.generation,
+            outcome: Outcome::Done.into(),
+            ..Report::default()
+        };
+        let _ = session.send(update(std::slice::from_ref(node))).await;
+        let _ = session.send(Message::Report(report)).await;
+    }
+}
