@@ -1,5 +1,7 @@
 //! A drain's requests to the guest's API server. Each makes one attempt.
 
+use std::time::Duration;
+
 use decant_runtime::k8s::{self, Event, Gap, Key, Watch};
 use futures::{Stream, StreamExt, stream::select_all};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
@@ -16,9 +18,6 @@ use super::{
     volumes::{CSI_PREFIX, Volume},
 };
 use crate::metrics::Metrics;
-
-/// The API server itself retries a contested PDB for 10 s, and webhooks come on top of that.
-const EVICTION_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// Of one kind. A tenant's API server could list objects without end.
 const MOST_OBJECTS: usize = 50_000;
@@ -56,7 +55,12 @@ impl Calls<'_> {
 
     pub async fn make(&self, call: Call) -> Answer {
         match call {
-            Call::Remove { pod, uid, action } => {
+            Call::Remove {
+                pod,
+                uid,
+                action,
+                limit,
+            } => {
                 let name = if action == Action::Evict {
                     "evict"
                 } else {
@@ -65,7 +69,7 @@ impl Calls<'_> {
                 let span =
                     info_span!("pod", otel.name = format!("{name} pod"), %pod, result = Empty);
                 let result = self
-                    .remove(&pod, &uid, action)
+                    .remove(&pod, &uid, action, limit)
                     .instrument(span.clone())
                     .await;
                 let word = result
@@ -96,7 +100,13 @@ impl Calls<'_> {
     }
 
     /// By hand, because kube drops the Retry-After header.
-    async fn remove(&self, pod: &Key, uid: &str, action: Action) -> Result<(), Refusal> {
+    async fn remove(
+        &self,
+        pod: &Key,
+        uid: &str,
+        action: Action,
+        limit: Duration,
+    ) -> Result<(), Refusal> {
         let path = format!("/api/v1/namespaces/{}/pods/{}", pod.namespace, pod.name);
         let this_pod = json!({"uid": uid});
         let (request, body) = match action {
@@ -123,7 +133,7 @@ impl Calls<'_> {
             let (head, body) = response.into_parts();
             Ok((head, body.collect_bytes().await?))
         };
-        let (head, body) = k8s::call_within(EVICTION_TIMEOUT, exchange)
+        let (head, body) = k8s::call_within(limit, exchange)
             .await
             .map_err(|error| Refusal::new(Cause::Error, &k8s::describe(&error)))?;
         if head.status.is_success() {

@@ -49,6 +49,7 @@ enum Call {
         pod: Key,
         uid: String,
         action: Action,
+        limit: Duration,
     },
     FindVolume {
         claim: Key,
@@ -157,8 +158,14 @@ impl Drain {
         }
         (self.proof, self.volumes_left) = (Proof::None, 0);
         let calls = next.calls.into_iter().filter_map(|(pod, action)| {
-            let uid = self.view.begin_call(&pod, action)?;
-            Some(Call::Remove { pod, uid, action })
+            let target = self.view.begin_call(&pod, action)?;
+            let (uid, limit) = (target.uid.clone(), window.time_for(action, target, now));
+            Some(Call::Remove {
+                pod,
+                uid,
+                action,
+                limit,
+            })
         });
         let calls: Vec<_> = calls.collect();
         self.removing += calls.len();

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use decant_runtime::{backoff::Backoff, k8s::Key};
@@ -23,6 +24,11 @@ pub const UNREACHABLE_WAIT: SignedDuration = SignedDuration::from_secs(5);
 /// Time for a delete to reach the kubelet, so that the whole grace period fits.
 const DELETE_MARGIN: SignedDuration = SignedDuration::from_secs(1);
 
+/// The API server itself retries a contested PDB for 10 s, and webhooks come on top of that.
+const LONGEST_CALL: Duration = Duration::from_secs(30);
+/// Enough for any API server that is not waiting for something.
+const SHORTEST_CALL: Duration = Duration::from_secs(2);
+
 /// The drain's window.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
@@ -40,6 +46,15 @@ impl Window {
             .max(SignedDuration::ZERO);
         self.force
             .then(|| after(self.deadline, -(pod.grace + DELETE_MARGIN).min(length / 2)))
+    }
+
+    /// How long a call may take. An eviction that hangs must not use up the pod's grace period.
+    pub fn time_for(self, action: Action, pod: &Pod, now: Timestamp) -> Duration {
+        let delete_at = self.last_call(pod).filter(|_| action == Action::Evict);
+        delete_at.map_or(LONGEST_CALL, |time| {
+            let left = Duration::try_from(time.duration_since(now)).unwrap_or_default();
+            left.clamp(SHORTEST_CALL, LONGEST_CALL)
+        })
     }
 
     /// Zero would remove the pod without waiting for its containers.

@@ -282,6 +282,26 @@ fn past_the_deadline_force_still_asks_first_and_leaves_a_second() {
 }
 
 #[test]
+fn an_eviction_that_hangs_is_given_up_when_its_pod_is_due_to_be_deleted() {
+    for (force, second, seconds) in [
+        (true, 0, 30),
+        (true, 560, 9),
+        (true, 590, 2),
+        (false, 560, 30),
+    ] {
+        let mut bench = Bench::new(force, [pod("a")]);
+        let calls = bench
+            .drain
+            .step(&bench.node, bench.window, at(second))
+            .calls;
+        assert!(
+            matches!(calls[..], [Call::Remove { limit, .. }] if limit.as_secs() == seconds),
+            "{calls:?}"
+        );
+    }
+}
+
+#[test]
 fn hold_never_deletes() {
     let calls = Bench::new(false, [pod("a")]).block("a", Cause::DisruptionBudget, 3600);
     assert!(

@@ -222,11 +222,11 @@ impl View {
         }
     }
 
-    /// Notes that a call for the pod begins, and returns its UID.
-    pub fn begin_call(&mut self, key: &Key, action: Action) -> Option<String> {
+    /// Notes that a call for the pod begins.
+    pub fn begin_call(&mut self, key: &Key, action: Action) -> Option<&Pod> {
         let tracked = self.pods.get_mut(key)?;
         (tracked.calling, tracked.changed, tracked.last_call) = (true, false, Some(action));
-        Some(tracked.pod.uid.clone())
+        Some(&tracked.pod)
     }
 
     fn apply_pod(&mut self, key: Key, pod: Pod, now: Timestamp) {
