@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::object::{Condition, Meta};
+use crate::object::{Condition, Meta, Object};
 
 /// The annotation that says that a cordon is ours.
 const MARK: &str = "decant.dev/cordon";
@@ -167,13 +167,7 @@ fn field(value: &str) -> String {
     text::clean(value, FIELD_LIMIT)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Wire {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
+type Wire = Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -213,13 +207,12 @@ struct Attached {
 }
 
 impl From<Wire> for Node {
-    fn from(
-        Wire {
+    fn from(wire: Wire) -> Self {
+        let Wire {
             metadata,
             spec,
             status,
-        }: Wire,
-    ) -> Self {
+        } = wire;
         let Meta {
             labels,
             annotations,

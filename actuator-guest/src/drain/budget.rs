@@ -11,7 +11,7 @@ use super::{
     pod::{Phase, Pod},
     refusal::{Cause, Refusal},
 };
-use crate::object::Meta;
+use crate::object::Object;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(from = "Wire")]
@@ -25,13 +25,7 @@ pub struct Budget {
     status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Wire {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
+type Wire = Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -50,13 +44,12 @@ struct Status {
 }
 
 impl From<Wire> for Budget {
-    fn from(
-        Wire {
+    fn from(wire: Wire) -> Self {
+        let Wire {
             metadata,
             spec,
             status,
-        }: Wire,
-    ) -> Self {
+        } = wire;
         Self {
             name: metadata.name,
             selector: spec.selector.and_then(|selector| selector.try_into().ok()),

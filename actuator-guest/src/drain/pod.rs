@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::SignedDuration;
 use serde::Deserialize;
 
-use crate::object::{Condition, Meta};
+use crate::object::{Condition, Object};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 pub const DRAIN_LABEL: &str = "cluster.x-k8s.io/drain";
@@ -53,13 +53,7 @@ pub enum Phase {
     Finished,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Wire {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
+type Wire = Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -92,13 +86,12 @@ struct Status {
 }
 
 impl From<Wire> for Pod {
-    fn from(
-        Wire {
+    fn from(wire: Wire) -> Self {
+        let Wire {
             metadata,
             spec,
             status,
-        }: Wire,
-    ) -> Self {
+        } = wire;
         let controller = metadata
             .owner_references
             .iter()
