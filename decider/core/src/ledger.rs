@@ -11,7 +11,7 @@ use crate::{
     EvacuationId, GuestId, HostId, VmId,
     index::{Index, Timers},
     machine::MachineId,
-    record::{Order, Phase, Record},
+    record::{Order, OrderKind, Phase, Record},
 };
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct Entry {
     /// The stored version; or, until the first write has succeeded, the record as it was opened.
     pub base: Record,
     pub next: Option<Box<Record>>,
-    /// The latest version that holds a slot and whose write failed.
+    /// The latest version that holds a slot, of its guest or of KubeVirt, and whose write failed.
     pub doubt: Option<Box<Record>>,
     pub state: WriteState,
     /// The store holds something else than `base`, or may.
@@ -68,8 +68,9 @@ impl Entry {
     }
 
     pub fn slot_holder(&self) -> Option<&Record> {
-        self.versions()
-            .find(|record| record.status.phase.holds_slot())
+        self.versions().find(|record| {
+            record.status.phase.holds_slot() && record.status.ordered(OrderKind::Release).is_none()
+        })
     }
 
     pub fn is_spent(&self) -> bool {

@@ -9,7 +9,7 @@ use super::Core;
 use crate::{
     EvacuationId,
     ledger::{Entry, WriteState},
-    record::{Phase, Record},
+    record::{Phase, Reason, Record},
 };
 
 /// How a write went.
@@ -25,31 +25,33 @@ pub enum Written {
 
 impl Core {
     pub(super) fn written(&mut self, id: &EvacuationId, result: Written, now: Timestamp) {
-        let next = self.ledger.edit(id, |entry| {
+        let answered = self.ledger.edit(id, |entry| {
             entry.state = WriteState::Idle;
             entry.written_at = now;
-            match result {
-                Written::Failed => {
-                    entry.must_write = true;
-                    entry.doubt = entry
-                        .next
-                        .clone()
-                        .filter(|next| next.status.phase.holds_slot())
-                        .or(entry.doubt.take());
-                    None
-                }
-                // Either way the version that earlier writes were conditional on is history.
-                Written::Stored | Written::Conflict(_) => {
-                    entry.doubt = None;
-                    entry.next.take()
-                }
+            if let Written::Failed = result {
+                entry.doubt = entry
+                    .next
+                    .clone()
+                    .filter(|next| {
+                        next.status.phase.holds_slot() || next.status.phase.is_migration()
+                    })
+                    .or(entry.doubt.take());
+                return (None, true);
             }
+            // Either way the version that earlier writes were conditional on is history.
+            entry.doubt = None;
+            // The watch can overtake the answer, with the echo and with what came after it.
+            let next = entry.next.take();
+            let news = next.filter(|next| next.status.revision > entry.base.status.revision);
+            (news, entry.must_write)
         });
-        match (result, next.flatten()) {
+        let (news, must_write) = answered.unwrap_or_default();
+        match (result, news) {
             (Written::Stored, Some(next)) => self.adopt(*next),
             (Written::Conflict(record), _) => self.found(*record),
             _ => {}
         }
+        self.ledger.edit(id, |entry| entry.must_write |= must_write);
         self.touch_record(id);
     }
 
@@ -65,7 +67,8 @@ impl Core {
             let late = from_deposed && status.phase.holds_slot();
             if late {
                 record.status.phase = Phase::Waiting;
-                record.status.restart = None;
+                record.status.reason = Reason::FallingBack;
+                (record.status.deadline, record.status.restart) = (None, None);
             }
             let id = record.id.clone();
             self.adopt(record);

@@ -98,7 +98,21 @@ impl<'a> Step<'a> {
             Phase::Restarted
         };
 
-        if let Some(order) = self.record.status.ordered(OrderKind::Release) {
+        // The order frees the slot at once. The record goes on until the VM has been started again.
+        let started = replacement.is_some()
+            || self.restart().new_vmi.is_some()
+            || self
+                .vm
+                .is_some_and(|vm| vm.vmi.is_some() && self.own_vmi().is_none())
+            || self
+                .vm_report(|_| true)
+                .is_some_and(|report| report.outcome == Outcome::Done);
+        if let Some(order) = self
+            .record
+            .status
+            .ordered(OrderKind::Release)
+            .filter(|_| started)
+        {
             let message = format!("{} released its slot: {}", order.by, order.reason);
             return self.enter(done, None, Reason::Released, message);
         }
@@ -110,11 +124,13 @@ impl<'a> Step<'a> {
                 "a later evacuation of the VM has taken over its slot",
             );
         }
+        // Someone else took the VMI down first, so its Machine is never confirmed for deletion. Our
+        // own delete also stops the VM, and may show there first.
+        let active = self.vm.is_some_and(|vm| vm.owner == Owner::Active);
+        if replacement.is_some() && !machine_deleted && (active || self.is_overdue()) {
+            return self.gone();
+        }
         let state = match (&replacement, self.vm) {
-            // Someone else deleted the VMI first. Its Machine is then never confirmed for deletion.
-            (Some(_), Some(vm)) if !machine_deleted && vm.owner == Owner::Active => {
-                return self.gone();
-            }
             (Some(replacement), _) => self.replaced(replacement),
             (None, Some(vm)) if vm.owner == Owner::Active => self.restarted(vm),
             (None, _) => return self.gone(),
@@ -363,6 +379,11 @@ impl<'a> Step<'a> {
         wait(reason, message)
     }
 
+    fn is_overdue(&mut self) -> bool {
+        let deadline = self.deadline_or_fresh(self.rules.r#return);
+        self.clock.passed(deadline)
+    }
+
     fn within_return_window(&mut self, reason: Reason, message: String) -> Next {
         if reason == Reason::AwaitingVm
             && self.own_vmi().is_none()
@@ -376,8 +397,7 @@ impl<'a> Step<'a> {
                 "the VM is pinned to its host, and comes back once that is uncordoned",
             );
         }
-        let deadline = self.deadline_or_fresh(self.rules.r#return);
-        let overdue = self.clock.passed(deadline);
+        let overdue = self.is_overdue();
         self.restart().overdue = overdue;
         if overdue {
             alert(

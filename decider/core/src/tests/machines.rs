@@ -76,3 +76,14 @@ fn a_finished_vmi_falls_back_only_if_its_machine_would_be_replaced() {
         assert_eq!(bench.state("a"), state);
     }
 }
+
+#[test]
+fn a_replacement_ends_with_its_window_if_someone_else_stops_the_vm_first() {
+    let mut bench = bench(json!({"fallback": "Replace"}), stuck);
+    bench.drained("a");
+    bench.vm("a", |vm| (vm.owner, vm.vmi) = (Owner::Stopping, None));
+    bench.wait("14m");
+    assert_eq!(bench.state("a"), "Restarting/AwaitingNode");
+    bench.wait("1m");
+    assert_eq!(bench.state("a"), "Gone/VmRemoved");
+}

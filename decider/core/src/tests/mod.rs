@@ -2,6 +2,7 @@
 
 mod budget;
 mod deadlines;
+mod found;
 mod machines;
 mod matching;
 mod pacing;

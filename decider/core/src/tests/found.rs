@@ -1,0 +1,64 @@
+//! Faults that the simulation has found.
+
+use super::*;
+use crate::record::Deadline;
+
+/// A drain of `a` whose record is on its way into the store.
+fn writing() -> (Bench, Record) {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    b.store_works = false;
+    b.mark(&["a"]);
+    let record = b.unanswered.pop().unwrap();
+    b.tell(Input::Record(Box::new(record.clone())));
+    (b, record)
+}
+
+#[test]
+fn a_record_that_is_deleted_before_its_write_is_answered_is_written_again() {
+    let (mut b, record) = writing();
+    b.tell(Input::RecordLost(record.id.clone()));
+    b.tell(Input::Written(record.id, Written::Stored));
+    assert_eq!(b.unanswered.len(), 1);
+}
+
+#[test]
+fn an_edit_that_overtakes_the_answer_to_a_write_is_kept() {
+    let (mut b, mut record) = writing();
+    let later = b.now + span("2h");
+    record.status.deadline = Some(Deadline::At(later));
+    b.tell(Input::Record(Box::new(record.clone())));
+    b.tell(Input::Written(record.id, Written::Stored));
+    assert_eq!(b.status("a").deadline(), Some(later));
+}
+
+#[test]
+fn a_submission_whose_write_may_still_land_keeps_its_migration_slot() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["x.a", "x.b", "y.c"], migratable);
+    b.mark(&["x.a"]);
+    b.store_works = false;
+    b.mark(&["x.b", "y.c"]);
+    let [submitted, queued] = std::mem::take(&mut b.unanswered).try_into().unwrap();
+    b.tell(Input::Written(queued.id, Written::Stored));
+    b.tell(Input::Written(submitted.id, Written::Failed));
+    assert!(b.unanswered.iter().all(|it| it.spec.vm() == vm_id("x.b")));
+}
+
+#[test]
+fn a_release_frees_the_slot_at_once_and_still_has_the_vm_started() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.vmi("a", |vmi| vmi.terminating = true);
+    assert_eq!(b.state("b"), "Waiting/Budget");
+    b.order("a", OrderKind::Release).unwrap();
+    // The node is down without Decant's doing now, which gives way after the stall time.
+    b.wait("30m");
+    assert_eq!(b.state("b"), "Draining/Evicting");
+    b.vm("a", |vm| vm.vmi = None);
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Restart { forced: false }));
+    b.vm("a", |vm| vm.vmi = Some(Vmi::default()));
+    assert_eq!(b.state("a"), "Restarted/Released");
+}
