@@ -1,5 +1,8 @@
 //! Every test that needs an API server. They are one binary so that they can share clusters.
 
+mod api;
+mod bad_input;
+mod cancel;
 mod certificates;
 mod cli;
 mod deploy;
@@ -7,7 +10,14 @@ mod discover;
 mod drain;
 mod election;
 mod faults;
+mod fleet;
 mod identities;
+mod marks;
+mod migration;
+mod records;
+mod restart;
 mod sandbox;
 mod stored;
+mod support;
+mod tenant;
 mod watches;

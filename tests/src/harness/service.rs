@@ -163,7 +163,8 @@ impl Service {
     pub async fn unready(&self) -> Result<String> {
         eventually("/readyz reports trouble", async || {
             let (status, body) = self.get("/readyz").await?;
-            ensure!(status == 503 && !body.contains("starting"), "{body}");
+            let trouble = |line: &str| line.contains("not ready") && !line.ends_with("starting");
+            ensure!(status == 503 && body.lines().any(trouble), "{body}");
             Ok(body)
         })
         .await
