@@ -27,7 +27,7 @@ async fn survives(s: &mut Scenario, state: &str) -> Result<()> {
 }
 
 /// A successor waits out the lease of the one that was killed.
-const SHORT_LEASE: &[&str] = &["--lease-duration=5s"];
+const SHORT_LEASE: &[&str] = &["--lease-duration=8s"];
 
 #[test]
 fn the_decider_is_killed_in_each_phase_of_a_migration() {

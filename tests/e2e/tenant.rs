@@ -68,7 +68,7 @@ fn a_hold_on_a_restarted_node_delays_the_next_restart() {
         s.guest().set_hold("a", true).await?;
         let_boot(&s, "a");
         s.reaches("a", "Restarting/Held").await?;
-        s.rests_in("b", "Waiting/Budget").await?;
+        s.rests_in("b", "Waiting/Held").await?;
         s.guest().set_hold("a", false).await?;
         s.reaches("b", "Restarted/Recovered").await.map(drop)
     });

@@ -192,7 +192,8 @@ impl Scenario {
             pool: None,
             management: None,
             policy: json!({}),
-            args: vec![],
+            // A starved machine must not depose the leader. Tests of failover set their own.
+            args: vec![(Program::Decider, "--lease-duration=30s".into())],
             collector: None,
             plaintext: false,
         }

@@ -27,9 +27,9 @@ pub(super) async fn run(space: Arc<Space>, vmim: Arc<Value>) -> Result<()> {
     pool.note(&vmim, format!("created by {by}"));
     let entry = {
         let memory = &mut *pool.memory();
-        memory.in_flight += 1;
+        memory.in_flight.insert(vmim.uid().into());
         let journal = &mut memory.journal;
-        journal.most_in_flight = journal.most_in_flight.max(memory.in_flight);
+        journal.most_in_flight = journal.most_in_flight.max(memory.in_flight.len());
         let (vm, name) = (vm.into(), vmim.name().into());
         journal.migrations.push(Submission {
             vm,
@@ -249,6 +249,7 @@ impl<'a> Job<'a> {
                 copied = self.unless_stopped(false, &mut copy).await;
             }
         }
+        pool.memory().in_flight.remove(self.vmim.uid());
         if self.vmi_ended() {
             return Ok(false);
         }
@@ -298,7 +299,7 @@ impl<'a> Job<'a> {
         if self.withdrawn() {
             self.note_abort().await?;
         }
-        self.pool().memory().in_flight -= 1;
+        self.pool().memory().in_flight.remove(self.vmim.uid());
         self.enter(if succeeded { "Succeeded" } else { "Failed" })
             .await?;
         self.slot = None;

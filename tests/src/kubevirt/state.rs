@@ -1,7 +1,7 @@
 //! What the stand-in's tasks share, and the one task that each VM, VMI and VMIM gets.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -51,7 +51,7 @@ impl Default for Settings {
 pub struct Journal {
     pub migrations: Vec<Submission>,
     pub deletions: Vec<Deletion>,
-    /// The most unfinished VMIMs that existed at once.
+    /// The most VMIMs that were waiting or copying at once.
     pub most_in_flight: usize,
 }
 
@@ -90,7 +90,7 @@ pub(super) struct Memory {
     pub boots: HashMap<String, usize>,
     /// The source host of each migration that holds a slot.
     pub slots: Vec<String>,
-    pub in_flight: usize,
+    pub in_flight: HashSet<String>,
     /// Who created a VMIM or deleted a VMI, and when, by UID.
     pub callers: HashMap<String, (String, Timestamp)>,
 }
