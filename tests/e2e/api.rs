@@ -1,22 +1,14 @@
 //! What the three services show: gRPC as grpcurl sees it, `kubectl get`, and the trace.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use decant_proto::v1::{Phase, WatchEvacuationsRequest, watch_evacuations_response::Event};
 use decant_tests::{
     Cluster, Object, Scenario, eventually, harness::Collector, kind, kubevirt::Migration, patience,
-    process::Output, run,
+    run,
 };
-use serde_json::{Value, json};
-
-async fn grpcurl(s: &Scenario, addr: SocketAddr, method: &str, request: Value) -> Result<Value> {
-    let mut grpcurl = s.install.grpcurl()?;
-    grpcurl.args(["-d", &request.to_string(), &addr.to_string(), method]);
-    Ok(serde_json::from_str(
-        &Output::of(&mut grpcurl).await?.success()?,
-    )?)
-}
+use serde_json::json;
 
 #[test]
 fn grpcurl_can_ask_each_service_over_plaintext_by_reflection() {
@@ -39,18 +31,20 @@ fn grpcurl_can_ask_each_service_over_plaintext_by_reflection() {
         );
         for addr in [decider, infra, guest] {
             assert_eq!(
-                grpcurl(&s, addr, "grpc.health.v1.Health/Check", json!({})).await?["status"],
+                s.install
+                    .ask(addr, "grpc.health.v1.Health/Check", json!({}))
+                    .await?["status"],
                 "SERVING"
             );
         }
         let ask = async |method, request| {
-            grpcurl(
-                &s,
-                decider,
-                &format!("decant.v1.DeciderService/{method}"),
-                request,
-            )
-            .await
+            s.install
+                .ask(
+                    decider,
+                    &format!("decant.v1.DeciderService/{method}"),
+                    request,
+                )
+                .await
         };
         assert_eq!(
             ask("ListEvacuations", json!({}))
@@ -69,24 +63,22 @@ fn grpcurl_can_ask_each_service_over_plaintext_by_reflection() {
         );
 
         let host = json!({"host": s.hosts[0]});
-        let seen = grpcurl(
-            &s,
-            infra,
-            "decant.v1.InfraActuatorService/GetInfraState",
-            host,
-        )
-        .await?;
+        let seen = s
+            .install
+            .ask(infra, "decant.v1.InfraActuatorService/GetInfraState", host)
+            .await?;
         assert!(
             seen.items("/vms").len() == 2 && !seen.items("/tasks").is_empty(),
             "{seen}"
         );
-        let seen = grpcurl(
-            &s,
-            guest,
-            "decant.v1.GuestActuatorService/GetGuestState",
-            json!({}),
-        )
-        .await?;
+        let seen = s
+            .install
+            .ask(
+                guest,
+                "decant.v1.GuestActuatorService/GetGuestState",
+                json!({}),
+            )
+            .await?;
         assert!(
             seen.items("/guests/0/nodes").len() == 2 && !seen.items("/guests/0/tasks").is_empty(),
             "{seen}"
@@ -145,13 +137,14 @@ fn one_trace_spans_the_three_programs() {
         s.guest().add_pod("web", "a", json!({})).await?;
         s.mark_host(0).await?;
         s.reaches("a", "Restarted/Recovered").await?;
-        let trace = grpcurl(
-            &s,
-            s.decider.addr(),
-            "decant.v1.DeciderService/GetEvacuation",
-            json!({"target": "a"}),
-        )
-        .await?;
+        let trace = s
+            .install
+            .ask(
+                s.decider.addr(),
+                "decant.v1.DeciderService/GetEvacuation",
+                json!({"target": "a"}),
+            )
+            .await?;
 
         eventually("the whole trace has arrived", async || {
             let mut spans = collector.spans();

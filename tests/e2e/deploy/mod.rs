@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use decant_tests::{
+    harness,
     process::{Output, command, scratch},
     repository,
-    tools::Tool,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -34,12 +34,7 @@ async fn copy_of_deploy() -> Result<TempDir> {
 
 /// The objects of a chart, with `values` as for `--set`.
 async fn render(chart: &Path, values: &str) -> Result<Vec<Value>> {
-    let mut helm = Tool::Helm.command()?;
-    helm.args(["template", "decant", "-n", "decant-system", "--set", values])
-        .arg(chart);
-    Ok(serde_saphyr::from_multiple(
-        &Output::of(&mut helm).await?.success()?,
-    )?)
+    harness::render(chart, "decant-system", values).await
 }
 
 fn of_kind<'a>(objects: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {

@@ -10,13 +10,19 @@ use decant_runtime::{
     pki::{self, Authority},
     tls::{Credentials, Security},
 };
+use serde_json::Value;
 use tempfile::TempDir;
 use tokio::{process::Command, sync::Mutex};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{Launch, Program, chart::Shipped};
 use crate::{
-    Cluster, Guest, cluster::unique, eventually, kubevirt::Pool, process::scratch, repository,
+    Cluster, Guest,
+    cluster::unique,
+    eventually,
+    kubevirt::Pool,
+    process::{Output, scratch},
+    repository,
     tools::Tool,
 };
 
@@ -241,6 +247,15 @@ impl Install {
             grpcurl.args(["-authority", "localhost"]);
         }
         Ok(grpcurl)
+    }
+
+    /// Calls a unary method of any of the services with grpcurl, by reflection.
+    pub async fn ask(&self, addr: SocketAddr, method: &str, request: Value) -> Result<Value> {
+        let mut grpcurl = self.grpcurl()?;
+        grpcurl.args(["-d", &request.to_string(), &addr.to_string(), method]);
+        Ok(serde_json::from_str(
+            &Output::of(&mut grpcurl).await?.success()?,
+        )?)
     }
 
     /// One connection to a decider, once it answers. It does not reconnect.

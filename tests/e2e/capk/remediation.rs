@@ -1,0 +1,90 @@
+use decant_tests::{
+    Object,
+    capk::{SKIP_REMEDIATION, annotation},
+    kind,
+    kubevirt::{Boot, Vm},
+    run,
+};
+use serde_json::json;
+
+use super::*;
+use crate::support::{NONE, let_boot};
+
+fn skipped(machine: &Value) -> bool {
+    annotation(machine, SKIP_REMEDIATION).is_some()
+}
+
+#[test]
+fn the_health_check_is_held_off_from_before_the_delete_until_the_node_is_back() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let mut capk = fenced(&s, Release::V0_1_10).await?;
+        capk.health_check = true;
+        capk.add(Vm::new("a").not_migratable().boot(Boot::NEVER))
+            .await?;
+        s.mark_host(0).await?;
+        capk.beside(async {
+            s.rests_in("a", "Restarting/AwaitingNode").await?;
+            assert!(!s.guest().get(kind::NODE, "", "a").await?.is("Ready"));
+            let_boot(&s, "a");
+            s.reaches("a", "Restarted/Recovered").await?;
+            capk.machine("a", |machine| !skipped(machine)).await
+        })
+        .await?;
+
+        assert_eq!(capk.remediated(), NONE);
+        let requests = s.infra.requests(&s.install.namespace)?;
+        let mark = requests
+            .iter()
+            .find(|it| it.resource == "machines" && it.is_write())
+            .unwrap();
+        assert!(mark.at < s.journal().deletions[0].at);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_overdue_node_is_handed_to_the_health_check_and_someone_elses_mark_stays() {
+    run(async {
+        let s = scenario(json!({"maxUnavailable": "100%", "timeouts": {"return": "3s"}})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        for name in ["ours", "theirs"] {
+            capk.add(Vm::new(name).not_migratable().boot(Boot::NEVER))
+                .await?;
+        }
+        capk.edit_machine("theirs", json!({"annotations": {SKIP_REMEDIATION: ""}}))
+            .await?;
+        s.mark_host(0).await?;
+        for name in ["ours", "theirs"] {
+            s.reaches(name, "Restarting/Overdue").await?;
+        }
+        capk.machine("ours", |machine| !skipped(machine)).await?;
+        let_boot(&s, "theirs");
+        s.reaches("theirs", "Restarted").await?;
+
+        let requests = s.infra.requests(&s.install.namespace)?;
+        let writes = requests
+            .iter()
+            .filter(|it| it.resource == "machines" && it.is_write() && it.code == 200);
+        assert_eq!(
+            writes.map(|it| &it.name).collect::<Vec<_>>(),
+            ["m-ours", "m-ours"]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mark_of_ours_that_no_evacuation_explains_is_removed() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        capk.add(Vm::new("a")).await?;
+        let ours = format!("decant.dev/{}", s.install.namespace);
+        capk.edit_machine("a", json!({"annotations": {SKIP_REMEDIATION: ours}}))
+            .await?;
+        capk.machine("a", |machine| !skipped(machine))
+            .await
+            .map(drop)
+    });
+}

@@ -1,0 +1,228 @@
+use decant_tests::{
+    Object,
+    capk::install_fence,
+    eventually, kind,
+    kubevirt::{Migration, Vm},
+    run,
+};
+use serde_json::json;
+
+use super::*;
+use crate::{
+    disks::{add_claim, cloned_disk},
+    support::NONE,
+};
+
+fn ephemeral(name: &str) -> Vm {
+    let volumes = json!([{"name": "root", "containerDisk": {"image": "none"}}]);
+    Vm::new(name)
+        .not_migratable()
+        .with_vmi(json!({"spec": {"volumes": volumes}}))
+}
+
+/// Checks that the node was drained first, and that a new Machine's node took its place.
+async fn is_replaced(s: &Scenario, vm: &str) -> Result<()> {
+    s.reaches(vm, "Replaced/Recovered").await?;
+    let deletions = s.journal().deletions;
+    let deletion = deletions.iter().find(|deletion| deletion.vm == vm).unwrap();
+    assert!(
+        deletion.cordoned && deletion.pods.is_empty() && !deletion.by.contains("decant"),
+        "{deletion:?}"
+    );
+    assert_eq!(s.infra.find(kind::VM, &s.namespace, vm).await?, None);
+    s.guest()
+        .wait_in_service(&format!("{vm}-next"))
+        .await
+        .map(drop)
+}
+
+/// `Auto` replaces the two VMs that a restart cannot help, and restarts the third.
+async fn auto_chooses(s: &Scenario, capk: &Capk<'_>) -> Result<()> {
+    let terminal =
+        json!({"metadata": {"labels": {"capk.cluster.x-k8s.io/vm-is-terminal": "broken"}}});
+    capk.add(ephemeral("wiped")).await?;
+    capk.add(Vm::new("terminal").not_migratable().with_vm(terminal))
+        .await?;
+    capk.add(Vm::new("sound").not_migratable()).await?;
+    s.synced().await?;
+    s.guest().add_deployment("web", 3).await?;
+    s.mark_host(0).await?;
+    capk.beside(async {
+        is_replaced(s, "wiped").await?;
+        is_replaced(s, "terminal").await?;
+        s.reaches("sound", "Restarted/Recovered").await.map(drop)
+    })
+    .await
+}
+
+#[test]
+fn auto_replaces_a_machine_only_where_a_restart_cannot_work() {
+    run(async {
+        let s = scenario(json!({"maxUnavailable": "100%"})).await?;
+        auto_chooses(&s, &fenced(&s, Release::Main).await?).await
+    });
+}
+
+#[test]
+fn auto_and_replace_work_on_v1beta1_and_go_on_after_an_upgrade_to_v1beta2() {
+    run(async {
+        let infra = Infra::start().await?;
+        let serve = async |version: &str| {
+            let only = |crd: &mut Value| {
+                for entry in crd["spec"]["versions"].as_array_mut().unwrap() {
+                    entry["served"] = (entry["name"] == version).into();
+                    entry["storage"] = entry["served"].clone();
+                }
+            };
+            infra
+                .update(kind::CRD, "", "machines.cluster.x-k8s.io", only)
+                .await
+        };
+        serve("v1beta1").await?;
+        install_fence(&infra).await?;
+        let s = scenario_on(&infra, json!({"maxUnavailable": "100%"})).await?;
+        let mut capk = fenced(&s, Release::V0_1_10).await?;
+        capk.machine_kind = kind::of("cluster.x-k8s.io/v1beta1", "Machine", "machines");
+        auto_chooses(&s, &capk).await?;
+
+        s.change_policy(json!({"fallback": "Replace"})).await?;
+        for (vm, kind) in [("old", capk.machine_kind), ("new", kind::MACHINE)] {
+            serve(kind.api_version.rsplit('/').next().unwrap()).await?;
+            eventually("the version is served", async || infra.list(kind, "").await).await?;
+            capk.machine_kind = kind;
+            infra.set_cordon(&s.hosts[0], false).await?;
+            capk.add(Vm::new(vm).not_migratable()).await?;
+            s.mark_host(0).await?;
+            capk.beside(is_replaced(&s, vm)).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn replace_keeps_to_the_budget_until_the_new_node_is_ready() {
+    run(async {
+        let s = scenario(json!({"fallback": "Replace", "maxUnavailable": 1})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        capk.add(Vm::new("a").not_migratable()).await?;
+        capk.add(Vm::new("b").not_migratable()).await?;
+        s.synced().await?;
+        s.infra.set_cordon(&s.hosts[0], true).await?;
+        s.evict("a").await?;
+        capk.machine("a", Object::terminating).await?;
+        s.evict("b").await?;
+        s.rests_in("b", "Waiting/Budget").await?;
+
+        capk.beside(async { is_replaced(&s, "a").await.and(is_replaced(&s, "b").await) })
+            .await?;
+        let successor = s.guest().get(kind::NODE, "", "a-next").await?;
+        assert!(successor.time("/metadata/creationTimestamp")? <= s.journal().deletions[1].at);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_vmi_that_finishes_for_good_during_its_evacuation_gets_a_new_machine() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        let post_copy = Migration {
+            post_copy: true,
+            ..Migration::FAILS
+        };
+        capk.add(Vm::new("a").run_strategy("Once").migration(post_copy))
+            .await?;
+        s.mark_host(0).await?;
+        capk.beside(s.reaches("a", "Replaced/Recovered")).await?;
+        s.guest().wait_in_service("a-next").await.map(drop)
+    });
+}
+
+#[test]
+fn a_machine_that_nothing_would_replace_is_restarted_instead() {
+    run(async {
+        let s = scenario(json!({"maxUnavailable": "100%"})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        let edits = [
+            ("unowned", json!({"ownerReferences": null})),
+            (
+                "paused",
+                json!({"annotations": {"cluster.x-k8s.io/paused": ""}}),
+            ),
+        ];
+        for (vm, edit) in &edits {
+            capk.add(ephemeral(vm)).await?;
+            capk.edit_machine(vm, edit.clone()).await?;
+        }
+        s.mark_host(0).await?;
+        for (vm, _) in edits {
+            s.reaches(vm, "Restarted").await?;
+            assert!(!capk.machine(vm, |_| true).await?.terminating());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_machine_is_not_replaced_while_its_golden_image_is_missing() {
+    run(async {
+        let s = scenario(json!({"fallback": "Replace"})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        add_claim(&s, "a-root", "10Gi", "fast").await?;
+        capk.add(cloned_disk(
+            Vm::new("a").not_migratable(),
+            &s.namespace,
+            "golden",
+        ))
+        .await?;
+        s.mark_host(0).await?;
+        s.rests_in("a", "Waiting/DisksMissing").await?;
+        assert_eq!(s.guest().cordoned().await?, NONE);
+
+        add_claim(&s, "golden", "10Gi", "fast").await?;
+        capk.beside(is_replaced(&s, "a")).await
+    });
+}
+
+#[test]
+fn a_refused_delete_of_a_machine_is_shown_and_retried() {
+    run(async {
+        let s = scenario(json!({"fallback": "Replace"})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        capk.add(Vm::new("a").not_migratable()).await?;
+        let name = format!("keep-{}", s.namespace);
+        let rule = json!({"apiGroups": ["cluster.x-k8s.io"], "apiVersions": ["*"], "resources": ["machines"], "operations": ["DELETE"]});
+        let validation = json!({"expression": format!("request.namespace != '{}'", s.namespace), "message": "not today"});
+        let policy =
+            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
+        let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+        for (kind, spec) in [
+            (kind::ADMISSION_POLICY, policy),
+            (kind::ADMISSION_POLICY_BINDING, binding),
+        ] {
+            s.infra
+                .create(kind, "", json!({"metadata": {"name": name}, "spec": spec}))
+                .await?;
+        }
+        let (path, dry_run) = (
+            kind::MACHINE.path(&s.namespace, "m-a"),
+            json!({"dryRun": ["All"]}),
+        );
+        eventually("the policy refuses", async || {
+            anyhow::ensure!(s.infra.call("DELETE", &path, &dry_run).await.is_err());
+            Ok(())
+        })
+        .await?;
+
+        s.mark_host(0).await?;
+        let evacuation = s.reaches("a", "Restarting/DeleteRefused").await?;
+        assert!(
+            evacuation.text("/status/message").contains("not today"),
+            "{evacuation}"
+        );
+        s.infra
+            .delete(kind::ADMISSION_POLICY_BINDING, "", &name)
+            .await?;
+        capk.beside(is_replaced(&s, "a")).await
+    });
+}
