@@ -5,7 +5,7 @@ use decant_runtime::text;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Meta, Vmi, vmi};
+use super::{Vmi, vmi};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object")]
@@ -48,13 +48,7 @@ impl Migration {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Object {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
+type Object = super::Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

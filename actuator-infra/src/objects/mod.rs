@@ -25,6 +25,15 @@ pub use self::{
     vmi::Vmi,
 };
 
+/// An object as the API server sends it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object<Spec: Default, Status: Default> {
+    metadata: Meta,
+    spec: Spec,
+    status: Status,
+}
+
 /// The metadata of any kind.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

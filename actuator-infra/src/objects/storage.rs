@@ -3,7 +3,7 @@
 use decant_runtime::k8s::Key;
 use serde::Deserialize;
 
-use super::{Bytes, DiskTemplate, Meta};
+use super::{Bytes, DiskTemplate};
 use crate::way_back::HostSelector;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -33,13 +33,7 @@ pub struct Volume {
     pub hosts: Option<HostSelector>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Object<S: Default> {
-    metadata: Meta,
-    spec: S,
-    status: Status,
-}
+type Object<Spec> = super::Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

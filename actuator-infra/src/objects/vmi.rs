@@ -4,7 +4,7 @@ use decant_proto::v1;
 use decant_runtime::text;
 use serde::Deserialize;
 
-use super::{Bytes, Identity, Meta};
+use super::{Bytes, Identity};
 
 /// The guest agent reports every interface in the VM, so a tenant chooses how many there are.
 const MAX_ADDRESSES: usize = 32;
@@ -27,13 +27,7 @@ pub struct Vmi {
     pub migration_failure: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Object {
-    metadata: Meta,
-    spec: Spec,
-    status: Status,
-}
+type Object = super::Object<Spec, Status>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
