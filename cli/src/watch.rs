@@ -228,21 +228,24 @@ fn log(change: &WatchEvacuationsResponse, screen: &Screen) -> Vec<Line> {
 /// Draws each frame over the one before, in place, so that the last one stays in the scrollback.
 #[derive(Default)]
 struct Painter {
-    frame: Vec<String>,
-    size: (Option<usize>, Option<usize>),
+    frame: Vec<Line>,
 }
 
 impl Painter {
+    /// The last frame is shown whole, since nothing has to be drawn over it.
     fn paint(
         &mut self,
         screen: &Screen,
         is_last: bool,
         view: impl Fn(&Screen) -> Vec<Line>,
     ) -> Result {
+        // The terminal may have been resized.
         let mut screen = Screen::detect(screen.format);
-        let size = (screen.width, screen.height);
         screen.height = screen.height.filter(|_| !is_last);
-        let mut lines = view(&screen);
+        screen::write(&self.codes(view(&screen), &screen))
+    }
+
+    fn codes(&mut self, mut lines: Vec<Line>, screen: &Screen) -> String {
         let room = screen
             .height
             .map_or(usize::MAX, |height| height.saturating_sub(1).max(2));
@@ -251,23 +254,27 @@ impl Painter {
             lines.push(Tone::Dim.of(format!("… and {more} more lines")));
         }
         let width = screen.width.unwrap_or(usize::MAX);
-        let frame: Vec<_> = lines
-            .into_iter()
-            .map(|line| line.cut(width).render(screen.colour))
-            .collect();
-        let rewind = match self.frame.len() {
-            0 => String::new(),
-            // A resized terminal has wrapped the old frame in its own way.
-            _ if size != self.size => "\x1b[H".into(),
-            _ if frame == self.frame => return Ok(()),
-            height => format!("\r\x1b[{height}A"),
+        let frame: Vec<_> = lines.into_iter().map(|line| line.cut(width)).collect();
+        if frame == self.frame {
+            return String::new();
+        }
+        // A terminal that has become narrower has wrapped the old frame.
+        let rows = |line: &Line| {
+            Line::from(line.render(false))
+                .width()
+                .div_ceil(width)
+                .max(1)
         };
-        let body: String = frame
+        let rewind = match self.frame.iter().map(rows).sum::<usize>() {
+            0 => String::new(),
+            rows => format!("\r\x1b[{rows}A"),
+        };
+        let body = frame
             .iter()
-            .map(|line| format!("\x1b[2K{line}\n"))
-            .collect();
-        (self.frame, self.size) = (frame, size);
-        screen::write(&format!("{rewind}{body}\x1b[J"))
+            .map(|line| format!("\x1b[2K{}\n", line.render(screen.colour)));
+        let codes = format!("{rewind}{}\x1b[J", body.collect::<String>());
+        self.frame = frame;
+        codes
     }
 }
 
@@ -276,7 +283,7 @@ mod tests {
     use decant_proto::v1::Phase::*;
 
     use super::*;
-    use crate::samples::{at, evacuation};
+    use crate::samples::{at, evacuation, screen};
 
     /// Sends a snapshot, and returns the news.
     fn connect(board: &mut Board, now: i64, evacuations: &[&Evacuation]) -> Vec<String> {
@@ -318,5 +325,22 @@ mod tests {
             news,
             ["a/goes removed", "a/ends Migrated", "a/brief Migrated"]
         );
+    }
+
+    #[test]
+    fn a_frame_fits_the_terminal_and_replaces_only_the_one_before() {
+        let sized = |width| Screen {
+            height: Some(4),
+            ..screen(Some(width))
+        };
+        let long = vec![Line::from("x".repeat(60)); 10];
+        let mut painter = Painter::default();
+        let first = painter.codes(long.clone(), &sized(80));
+        assert!(
+            first.matches('\n').count() == 3 && first.contains("8 more lines"),
+            "{first:?}"
+        );
+        assert_eq!(painter.codes(long.clone(), &sized(80)), "");
+        assert!(painter.codes(long, &sized(40)).starts_with("\r\x1b[5A"));
     }
 }
