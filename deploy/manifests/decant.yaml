@@ -332,7 +332,7 @@ rules:
     - list
     - watch
     - create
-    - update
+    - patch
     - delete
   - apiGroups:
     - coordination.k8s.io
