@@ -195,6 +195,9 @@ impl Census<'_> {
         }
         let (size, others_down) = self.count(holders);
         let limit = self.budget.of(size);
+        // A VM that is evacuated again before it is back has two records, and counts once.
+        let ours_down: BTreeSet<_> = holders.iter().map(|holder| &holder.vm).collect();
+        let down = ours_down.len() + others_down;
         let mut obstacles = Vec::new();
         if let Some(holder) = holders.first() {
             if own.is_none() {
@@ -202,8 +205,7 @@ impl Census<'_> {
                     "without a view of their nodes, VMs go one at a time, and {} is not back",
                     holder.vm
                 )));
-            } else if holders.len() + others_down >= limit {
-                let down = holders.len() + others_down;
+            } else if down >= limit {
                 obstacles.push(ours(format!(
                     "{down} of {size} nodes are down, and the budget is {limit}; {} is not back",
                     holder.vm
@@ -237,7 +239,7 @@ impl Census<'_> {
             });
             return (wanted.count(), down.count());
         };
-        let ours: Vec<_> = holders
+        let ours: BTreeSet<_> = holders
             .iter()
             .filter_map(|holder| {
                 let by_vm = || {

@@ -62,3 +62,16 @@ fn a_release_frees_the_slot_at_once_and_still_has_the_vm_started() {
     b.vm("a", |vm| vm.vmi = Some(Vmi::default()));
     assert_eq!(b.state("a"), "Restarted/Released");
 }
+
+#[test]
+fn a_vm_that_is_evacuated_again_before_it_is_back_counts_once() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2}));
+    b.add("h", &["a", "b", "c"], stuck);
+    b.mark(&["a"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.mark(&["a", "b", "c"]);
+    assert_eq!(b.core.active_records().count(), 4);
+    assert_eq!(b.state("b"), "Draining/Evicting");
+    assert_eq!(b.state("c"), "Waiting/Budget");
+}
