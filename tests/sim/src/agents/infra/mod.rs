@@ -1,0 +1,293 @@
+//! The infra actuator's view and its tasks. VMIs, VMIMs and hosts come by separate watches, any of
+//! which may lag behind the others.
+
+mod attempt;
+
+use std::collections::BTreeMap;
+
+use decant_core::{
+    EvacuationId, HostName, Input,
+    command::{Action, Dispatch, Target, VmCommand},
+    view::{self, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome, Owner, WayBack},
+};
+
+use self::attempt::{Call, Memory};
+use super::{Link, Peer};
+use crate::{
+    agenda::{Lane, Ms, SECOND, timestamp},
+    sim::Sim,
+    world::{Change, Naming, Run, Stage, Vmim, World},
+};
+
+#[derive(Default)]
+pub struct Agent {
+    pub link: Link,
+    /// Of VMs and VMIs, of VMIMs, and of hosts.
+    pub watches: [Lane; 3],
+    hosts: BTreeMap<HostName, bool>,
+    slots: BTreeMap<usize, Slot>,
+}
+
+/// All about one VM.
+#[derive(Default)]
+struct Slot {
+    seen: Option<Seen>,
+    vmims: Vec<Vmim>,
+    /// Its way back has been looked at since it was marked.
+    checked: bool,
+    task: Option<Task>,
+    memory: Memory,
+    /// An attempt is due, or is waiting for its call.
+    busy: bool,
+}
+
+pub struct Seen {
+    vm: view::Vm,
+    /// The VMIM that the VMI's migrationState names.
+    migration: Option<String>,
+}
+
+#[derive(Clone)]
+struct Task {
+    generation: u64,
+    evacuation: Option<EvacuationId>,
+    command: VmCommand,
+    reported: Option<Outcome>,
+}
+
+pub enum Event {
+    Vm(usize, Option<Seen>),
+    Vmims(usize, Vec<Vmim>),
+    Host(HostName, bool),
+    Checked(usize),
+    Wake(usize),
+    Attempt(usize),
+    Call(usize, Call),
+}
+
+impl Agent {
+    pub fn new(world: &World, infra: usize) -> Self {
+        let hosts = world.hosts.iter().filter(|host| host.infra == infra);
+        let hosts = hosts.filter(|_| world.infras[infra].shows_hosts);
+        let slot = |vm: usize| Slot {
+            seen: see(world, vm),
+            vmims: world.vms[vm].vmims.clone(),
+            checked: true,
+            ..Slot::default()
+        };
+        let vms = (0..world.vms.len()).filter(|&vm| world.vms[vm].infra == infra);
+        Self {
+            hosts: hosts.map(|it| (it.id.name.clone(), it.cordoned)).collect(),
+            slots: vms.map(|vm| (vm, slot(vm))).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn drop_commands(&mut self) {
+        self.slots.values_mut().for_each(|slot| slot.task = None);
+    }
+
+    /// Its process dies. Returns when its last call has ended, before which no other starts.
+    pub fn forget(&mut self) -> Ms {
+        let memories = self.slots.values_mut();
+        let memories = memories.map(|slot| std::mem::take(&mut slot.memory));
+        memories.map(|it| it.in_doubt_until).max().unwrap_or(0)
+    }
+}
+
+fn see(world: &World, vm: usize) -> Option<Seen> {
+    let vm = &world.vms[vm];
+    if vm.vmi.is_none() && (vm.removed || vm.run == Run::Bare) {
+        return None;
+    }
+    let name = |host: usize| world.hosts[host].id.name.clone();
+    let because = |is: bool| is.then(|| "so it was made".to_owned());
+    let disks = because(vm.disks_missing).map(|message| DiskProblem {
+        message,
+        on_restart: true,
+        plan_only: false,
+    });
+    let view = view::Vm {
+        guest: vm.labelled.then(|| world.guests[vm.guest].id.clone()),
+        control_plane: vm.control_plane,
+        node_name: vm.node.clone().filter(|_| vm.naming == Naming::Annotation),
+        hostname: vm.hostname(),
+        capk_machine: vm.machine_id.as_ref().map(|id| id.name.clone()),
+        owner: match vm.run {
+            Run::Bare => Owner::None,
+            _ if vm.is_wanted() => Owner::Active,
+            _ => Owner::Stopping,
+        },
+        vmi: vm.vmi.as_ref().map(|vmi| view::Vmi {
+            uid: vmi.uid.clone(),
+            host: vmi.host.map(name),
+            mark: vmi.mark.map(name),
+            descheduled: vmi.descheduled,
+            ready: vmi.ready,
+            terminating: vmi.terminating,
+            finished: vmi.finished,
+            not_migratable: because(!vm.migratable),
+            migrating: vmi.migrating,
+            post_copy: vmi.post_copy,
+            memory_bytes: 1 << 30,
+            addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
+        }),
+        migrations: Vec::new(),
+        way_back: vm.vmi.as_ref().and_then(|vmi| vmi.mark).map(|_| {
+            Box::new(WayBack {
+                pinned: because(vm.pinned.is_some()),
+                no_other_host: None,
+                needs_new_machine: because(
+                    vm.ephemeral
+                        || (vm.run == Run::Manual && vm.vmi.iter().any(|vmi| vmi.finished)),
+                ),
+                disk_problems: disks.into_iter().collect(),
+            })
+        }),
+    };
+    Some(Seen {
+        vm: view,
+        migration: vm.vmi.as_ref().and_then(|vmi| vmi.migration.clone()),
+    })
+}
+
+impl Slot {
+    fn vmi(&self) -> Option<&view::Vmi> {
+        self.seen.as_ref()?.vm.vmi.as_ref()
+    }
+
+    fn describe(&self) -> Option<view::Vm> {
+        let seen = self.seen.as_ref()?;
+        let migrations = self.vmims.iter().map(|vmim| Migration {
+            name: vmim.name.clone(),
+            state: match vmim.stage {
+                Stage::Succeeded => MigrationState::Succeeded,
+                Stage::Failed => MigrationState::Failed,
+                _ if seen.migration.as_ref() == Some(&vmim.name) => MigrationState::Started,
+                _ => MigrationState::Pending,
+            },
+            withdrawn: vmim.withdrawn,
+            message: String::new(),
+            ended: vmim.ended.map(timestamp),
+        });
+        let mut vm = seen.vm.clone();
+        vm.migrations = migrations.collect();
+        vm.way_back.take_if(|_| !self.checked);
+        Some(vm)
+    }
+}
+
+impl Sim {
+    pub fn watch_infra(&mut self, change: &Change) {
+        let world = &self.world;
+        let (infra, watch, event) = match *change {
+            Change::Vm(vm) => (world.vms[vm].infra, 0, Event::Vm(vm, see(world, vm))),
+            Change::Vmims(vm) => {
+                let it = &world.vms[vm];
+                (it.infra, 1, Event::Vmims(vm, it.vmims.clone()))
+            }
+            Change::Host(host) if world.infras[world.hosts[host].infra].shows_hosts => {
+                let it = &world.hosts[host];
+                (it.infra, 2, Event::Host(it.id.name.clone(), it.cordoned))
+            }
+            _ => return,
+        };
+        self.infras[infra].watches[watch].send(&mut self.agenda, (infra, event));
+    }
+
+    pub fn on_infra(&mut self, infra: usize, event: Event) {
+        let agent = &mut self.infras[infra];
+        let vm = match event {
+            Event::Vm(vm, seen) => {
+                let slot = agent.slots.entry(vm).or_default();
+                let marked = |slot: &Slot| slot.vmi().is_some_and(|vmi| vmi.mark.is_some());
+                let was_marked = marked(slot);
+                slot.seen = seen;
+                if !was_marked && marked(slot) && self.agenda.percent(20) {
+                    slot.checked = false;
+                    let checked = (infra, Event::Checked(vm));
+                    self.agenda.after(1..3 * SECOND, checked);
+                }
+                vm
+            }
+            Event::Vmims(vm, vmims) => {
+                agent.slots.entry(vm).or_default().vmims = vmims;
+                vm
+            }
+            Event::Checked(vm) => {
+                self.slot(vm).checked = true;
+                vm
+            }
+            Event::Host(name, cordoned) => {
+                agent.hosts.insert(name.clone(), cordoned);
+                let update = InfraUpdate {
+                    hosts: vec![(name, Some(cordoned))],
+                    ..InfraUpdate::default()
+                };
+                return self.send_infra_update(infra, update);
+            }
+            Event::Wake(vm) => return self.wake_vm(vm),
+            Event::Attempt(vm) => return self.attempt(vm),
+            Event::Call(vm, call) => return self.call(vm, call),
+        };
+        let update = InfraUpdate {
+            vms: vec![(self.world.vms[vm].id.clone(), self.slot(vm).describe())],
+            ..InfraUpdate::default()
+        };
+        self.send_infra_update(infra, update);
+        self.wake_vm(vm);
+    }
+
+    fn send_infra_update(&mut self, infra: usize, update: InfraUpdate) {
+        let name = self.world.infras[infra].name.clone();
+        self.send_up(Peer::Infra(infra), Input::InfraUpdate(name, update));
+    }
+
+    pub(super) fn send_infra_snapshot(&mut self, infra: usize) {
+        let (agent, it) = (&self.infras[infra], &self.world.infras[infra]);
+        let hosts = agent.hosts.iter();
+        let vms = agent.slots.iter().filter(|(_, slot)| slot.seen.is_some());
+        let update = InfraUpdate {
+            limits: Some(it.limits),
+            hosts: hosts.map(|(name, is)| (name.clone(), Some(*is))).collect(),
+            vms: (vms.map(|(&vm, slot)| (self.world.vms[vm].id.clone(), slot.describe())))
+                .collect(),
+        };
+        let vms: Vec<_> = agent.slots.keys().copied().collect();
+        let snapshot = Input::InfraSnapshot(it.name.clone(), update);
+        self.send_up(Peer::Infra(infra), snapshot);
+        vms.into_iter().for_each(|vm| self.wake_vm(vm));
+    }
+
+    pub(super) fn command_vm(&mut self, dispatch: Dispatch) {
+        let Target::Vm(id) = &dispatch.target else {
+            return;
+        };
+        let Some(vm) = self.world.find_vm(id) else {
+            return;
+        };
+        self.slot(vm).task = dispatch.command.and_then(|it| match it.action {
+            Action::Vm(command) => Some(Task {
+                generation: dispatch.generation,
+                evacuation: it.evacuation,
+                command,
+                reported: None,
+            }),
+            _ => None,
+        });
+        self.wake_vm(vm);
+    }
+
+    fn slot(&mut self, vm: usize) -> &mut Slot {
+        let infra = self.world.vms[vm].infra;
+        self.infras[infra].slots.entry(vm).or_default()
+    }
+
+    fn wake_vm(&mut self, vm: usize) {
+        let slot = self.slot(vm);
+        if slot.task.is_some() && !std::mem::replace(&mut slot.busy, true) {
+            let attempt = (self.world.vms[vm].infra, Event::Attempt(vm));
+            self.agenda.after(1..30, attempt);
+        }
+    }
+}

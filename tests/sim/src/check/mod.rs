@@ -1,0 +1,324 @@
+//! The design's invariants, checked by code that shares nothing with the core but its types.
+//!
+//! A decider cannot act on what it has not heard. So a decision is judged against what that leader
+//! had been told when it decided ([`Knowledge`]), and a deed against the truth:
+//!
+//! - `writes` judges each record that a leader writes, and `commands` each command;
+//! - `waits` judges the stored records whenever the leader has had time to catch up;
+//! - `truth` judges what happens to the store, VMs and Nodes, and what is left at the end.
+//!
+//! Two things can make the truth unknowable, and excuse exactly the checks that name them: a record
+//! that is lost for good ([`Past::forgotten`]), and a Lease that fails ([`Checker::lease_failed`]).
+
+mod budget;
+mod commands;
+mod knowledge;
+mod truth;
+mod waits;
+mod writes;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    rc::Rc,
+};
+
+use decant_core::{
+    Core, EvacuationId, InfraName, Input, Output, Settings,
+    record::{OrderKind, Phase, Record},
+};
+use jiff::Timestamp;
+
+use self::knowledge::Knowledge;
+use crate::{store::Store, terms::Terms, world::World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Rule {
+    MigrateFirst = 1,
+    Deadlines,
+    OneWay,
+    Delete,
+    Identity,
+    Undo,
+    Budget,
+    Tenants,
+    Isolation,
+    Reasons,
+    PartialView,
+    /// KubeVirt's slots, pauses, the breaker, `Observe`, notice, holds, freezes and calling off.
+    Restraint,
+    /// Once faults stop, every evacuation ends or waits for a person.
+    Ends,
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Restraint | Self::Ends => write!(f, "{self:?}"),
+            _ => write!(f, "{self:?} (invariant {})", *self as u8),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Violation {
+    pub rule: Rule,
+    pub message: String,
+}
+
+impl Violation {
+    pub fn new(rule: Rule, message: String) -> Self {
+        Self { rule, message }
+    }
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is broken: {}", self.rule, self.message)
+    }
+}
+
+type Verdict = Result<(), Violation>;
+
+/// Returns a violation of the rule unless the condition holds.
+macro_rules! require {
+    ($rule:ident, $holds:expr, $($message:tt)*) => {
+        if !$holds {
+            return Err($crate::check::Violation::new($crate::check::Rule::$rule, format!($($message)*)));
+        }
+    };
+}
+use require;
+
+/// What has become of one evacuation.
+#[derive(Default)]
+struct Past {
+    /// Every version that a leader has stored.
+    versions: Vec<Rc<Record>>,
+    orders: Vec<OrderKind>,
+    /// A person or a deposed leader has written to it, so its versions are not one line of descent.
+    tampered: bool,
+    /// It was deleted or damaged by hand, and a leader began before it was written again.
+    forgotten: bool,
+}
+
+/// A write that has not reached the API server yet.
+struct Pending {
+    term: usize,
+    record: Rc<Record>,
+    version: Option<u64>,
+}
+
+pub struct Checker {
+    settings: Settings,
+    terms: Vec<Knowledge>,
+    pasts: BTreeMap<EvacuationId, Past>,
+    pending: Vec<Pending>,
+    /// Two leaders have acted side by side. Each is still held to what it knew.
+    lease_failed: bool,
+    /// The VMs whose VMI Decant has deleted, and that are not up again.
+    taken_down: BTreeMap<usize, EvacuationId>,
+    /// For each guest, the most VMs that may be down by Decant's doing.
+    allowances: BTreeMap<usize, usize>,
+    /// The evacuations that needed no slot, or gave it up on an operator's word.
+    exempt: BTreeSet<EvacuationId>,
+    /// The evacuations whose migration a leader has seen fail, whether or not that was stored.
+    failed_migrations: BTreeMap<EvacuationId, InfraName>,
+    /// A grant has been taken away, after which a VM no longer counts for its guest.
+    regranted: bool,
+    violation: Option<Violation>,
+}
+
+/// One evacuation at one moment, as one leader can know it.
+struct Case<'a> {
+    checker: &'a Checker,
+    known: &'a Knowledge,
+    terms: &'a Terms,
+    record: &'a Record,
+    now: Timestamp,
+}
+
+impl Checker {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            terms: Vec::new(),
+            pasts: BTreeMap::new(),
+            pending: Vec::new(),
+            lease_failed: false,
+            taken_down: BTreeMap::new(),
+            allowances: BTreeMap::new(),
+            exempt: BTreeSet::new(),
+            failed_migrations: BTreeMap::new(),
+            regranted: false,
+            violation: None,
+        }
+    }
+
+    /// The first violation so far.
+    pub fn verdict(&self) -> Verdict {
+        self.violation.clone().map_or(Ok(()), Err)
+    }
+
+    fn note(&mut self, verdict: Verdict) {
+        self.violation = self.violation.take().or(verdict.err());
+    }
+
+    fn past(&mut self, id: &EvacuationId) -> &mut Past {
+        self.pasts.entry(id.clone()).or_default()
+    }
+
+    fn versions(&self, id: &EvacuationId) -> impl DoubleEndedIterator<Item = &Record> + use<'_> {
+        let past = self.pasts.get(id).into_iter();
+        past.flat_map(|past| &past.versions).map(Rc::as_ref)
+    }
+
+    fn was_ordered(&self, id: &EvacuationId, kinds: &[OrderKind]) -> bool {
+        let mut orders = self.pasts.get(id).into_iter().flat_map(|it| &it.orders);
+        orders.any(|kind| kinds.contains(kind))
+    }
+
+    fn was_forced(&self, id: &EvacuationId) -> bool {
+        self.was_ordered(id, &[OrderKind::Force, OrderKind::ForceWithoutDrain])
+    }
+
+    fn is_tampered(&self, id: &EvacuationId) -> bool {
+        self.pasts.get(id).is_some_and(|past| past.tampered)
+    }
+
+    fn is_forgotten(&self, id: &EvacuationId) -> bool {
+        self.pasts.get(id).is_some_and(|past| past.forgotten)
+    }
+
+    fn case<'a>(&'a self, term: usize, record: &'a Record, now: Timestamp) -> Case<'a> {
+        let known = &self.terms[term];
+        Case {
+            checker: self,
+            terms: &known.policies[&record.spec.guest],
+            known,
+            record,
+            now,
+        }
+    }
+
+    pub fn term_began(&mut self, now: Timestamp, store: &Store) {
+        let grace = self.settings.agent_grace;
+        self.terms.push(Knowledge::new(now, grace));
+        for (id, past) in &mut self.pasts {
+            past.forgotten |= past.tampered && store.objects.get(id).is_none_or(|it| !it.readable);
+        }
+    }
+
+    pub fn lease_failed(&mut self) {
+        self.lease_failed = true;
+    }
+
+    pub fn edited_by_hand(&mut self, id: &EvacuationId) {
+        self.past(id).tampered = true;
+    }
+
+    pub fn ordered(&mut self, id: &EvacuationId, kind: OrderKind) {
+        self.past(id).orders.push(kind);
+        if kind == OrderKind::Release {
+            self.exempt.insert(id.clone());
+        }
+    }
+
+    pub fn told(&mut self, term: usize, input: &Input, now: Timestamp) {
+        self.terms[term].hear(input, now);
+    }
+
+    pub fn told_policies(&mut self, term: usize, world: &World, terms: Vec<Terms>) {
+        let guests = world.guests.iter().map(|guest| guest.id.clone());
+        self.regranted |= terms.iter().any(|terms| !terms.grants_edge) && world.infras.len() > 1;
+        self.terms[term].policies = guests.zip(terms).collect();
+    }
+
+    pub fn sending(&mut self, term: usize, record: &Rc<Record>, version: Option<u64>) {
+        self.pending.push(Pending {
+            term,
+            record: record.clone(),
+            version,
+        });
+    }
+
+    pub fn arrived(&mut self, record: &Rc<Record>) {
+        self.pending.retain(|it| !Rc::ptr_eq(&it.record, record));
+    }
+
+    /// Judges what one settling asks for. The core is asked only which version it had stored.
+    pub fn decided(
+        &mut self,
+        term: usize,
+        now: Timestamp,
+        core: &Core,
+        output: &Output,
+        world: &World,
+        store: &Store,
+    ) {
+        for Record { id, spec, status } in &output.writes {
+            if status.phase == Phase::Migrated {
+                self.terms[term].reassured = now;
+            }
+            if status
+                .fallback
+                .iter()
+                .any(|it| it.cause.is_failed_migration())
+            {
+                self.failed_migrations
+                    .insert(id.clone(), spec.infra.clone());
+            }
+        }
+        // The order in which they were decided is not told, so any that explains them all will do.
+        // Company only makes a write harder to allow: one that fits beside all others may be last.
+        let mut writes: Vec<_> = output.writes.iter().collect();
+        let mut failed = 0;
+        while let Some(record) = writes.pop() {
+            let beside = self.claims(term, core, store, &writes);
+            let before = core.record(&record.id);
+            match self
+                .case(term, record, now)
+                .check_write(before, &beside, world)
+            {
+                Ok(slot) => {
+                    failed = 0;
+                    slot.into_iter()
+                        .for_each(|it| self.note_slot(record, it, world));
+                }
+                Err(_) if failed < writes.len() => {
+                    failed += 1;
+                    writes.insert(0, record);
+                }
+                Err(violation) => return self.note(Err(violation)),
+            }
+        }
+        for dispatch in &output.dispatches {
+            self.note(self.check_command(term, now, core, world, dispatch));
+            self.terms[term].commanded(dispatch);
+        }
+    }
+
+    /// The records that are stored, or may yet be by a write of this leader.
+    fn claims<'a>(
+        &'a self,
+        term: usize,
+        core: &'a Core,
+        store: &'a Store,
+        writes: &[&'a Record],
+    ) -> Vec<&'a Record> {
+        // Of what others have written, the leader knows only what its watch has shown.
+        let trusted = |id| !self.lease_failed && !self.is_tampered(id);
+        let stored = store.records().filter(|record| trusted(&record.id));
+        let believed = core.active_records().filter(|record| !trusted(&record.id));
+        let pending = self.pending.iter().filter(|it| {
+            let id = &it.record.id;
+            it.term == term && trusted(id) && it.version == store.version_of(id)
+        });
+        let pending = pending.map(|it| &*it.record);
+        let all = stored
+            .chain(believed)
+            .chain(pending)
+            .chain(writes.iter().copied());
+        all.filter(|record| record.is_active()).collect()
+    }
+}

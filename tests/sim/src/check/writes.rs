@@ -1,0 +1,375 @@
+//! Is the step from the stored record to this one allowed, by what the leader has been told?
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use decant_core::{
+    command::{Action, NodeIntent, Target},
+    record::{FallbackCause, OrderKind, Phase, Reason, Record, Status},
+    view::{MigrationState, Outcome, Owner},
+};
+use jiff::Timestamp;
+
+use super::{Case, Verdict, Violation, budget::Slot, require};
+use crate::{
+    agenda::{ms, span},
+    decider::MOST_SKEW,
+    world::{Naming, World},
+};
+
+impl Case<'_> {
+    /// `beside` holds the other active records. Returns the slot that the write takes, if any.
+    pub fn check_write(
+        &self,
+        before: Option<&Record>,
+        beside: &[&Record],
+        world: &World,
+    ) -> Result<Option<Slot>, Violation> {
+        let (id, status) = (&self.record.id, &self.record.status);
+        let before = before.map(|record| &record.status);
+        let entered = before.is_none_or(|before| before.phase != status.phase);
+        if self.is_blind() {
+            let same = before.map_or(status.phase == Phase::Waiting, |before| {
+                (before.phase, &before.deadline, &before.fallback)
+                    == (status.phase, &status.deadline, &status.fallback)
+            });
+            require!(PartialView, same, "{id} moves on without a view of its VM");
+            return Ok(None);
+        }
+        require!(
+            Reasons,
+            !self.record.is_active()
+                || (status.reason != Reason::Unknown && !status.message.is_empty()),
+            "{id} does not say what it waits for"
+        );
+        self.check_fallback(before)?;
+        self.check_deadline(before)?;
+        self.check_node(before, world)?;
+        if !entered {
+            return Ok(None);
+        }
+        match status.phase {
+            Phase::Submitted => self.check_pacing(before, beside)?,
+            Phase::Draining => {
+                self.check_tenants_time()?;
+                self.check_breaker(beside)?;
+                self.check_taking_down()?;
+                return self.check_slot(before, beside).map(Some);
+            }
+            Phase::Restarting => {
+                self.check_taking_down()?;
+                self.check_delete(before)?;
+                return Ok(self.is_forced().then_some(Slot::Exempt));
+            }
+            Phase::Cancelled => require!(OneWay, !self.has_left(), "{id} overlooks a late success"),
+            Phase::Restarted | Phase::Replaced => self.check_recovery(beside)?,
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn check_fallback(&self, before: Option<&Status>) -> Verdict {
+        let (id, status) = (&self.record.id, &self.record.status);
+        require!(
+            MigrateFirst,
+            status.fallback.is_some() || !status.phase.holds_slot(),
+            "{id} takes its node down without having fallen back"
+        );
+        if before.is_some_and(|before| before.fallback.is_some()) {
+            let stays = status.fallback.is_some() && status.phase >= Phase::Waiting;
+            require!(OneWay, stays, "{id} goes back to migrating");
+            return Ok(());
+        }
+        let (Some(fallback), Some(vm), Some(vmi)) = (&status.fallback, self.vm(), self.vmi())
+        else {
+            return Ok(());
+        };
+        let tried = before.filter(|before| before.phase.is_migration());
+        let alive = |name: &String| {
+            (vm.migration(name)).is_some_and(|it| it.state != MigrationState::Failed)
+        };
+        let justified = match fallback.cause {
+            FallbackCause::NotMigratable => vmi.not_migratable.is_some() || vmi.finished,
+            FallbackCause::MigrationRefused => self.vm_outcome() == Some(Outcome::Refused),
+            FallbackCause::MigrationFailed => {
+                !vmi.migrating && !status.followed.iter().chain(&status.migration).all(alive)
+            }
+            FallbackCause::SubmissionTimeout | FallbackCause::MigrationTimeout => {
+                self.has_passed(tried.and_then(Status::deadline))
+            }
+            FallbackCause::DeadlineUnreadable => tried.is_some_and(|it| it.deadline().is_none()),
+            FallbackCause::TakenOver => self.machine().is_some_and(|it| it.eviction.is_some()),
+            FallbackCause::Forced => self.is_forced(),
+        };
+        let cause = fallback.cause;
+        require!(
+            MigrateFirst,
+            justified,
+            "{id} falls back for {cause}, which is not so"
+        );
+        require!(
+            MigrateFirst,
+            !vmi.post_copy,
+            "{id} gives up on a migration in post-copy"
+        );
+        Ok(())
+    }
+
+    fn check_deadline(&self, before: Option<&Status>) -> Verdict {
+        let (id, status, terms) = (&self.record.id, &self.record.status, self.terms);
+        let window = match status.phase {
+            Phase::Submitted => terms.submission,
+            Phase::Migrating => terms.migration,
+            Phase::Draining => terms.drain,
+            Phase::Restarting => terms.r#return,
+            _ => return Ok(()),
+        };
+        let fresh = status.deadline() == Some(self.now + span(window));
+        // Following another migration is a phase of its own.
+        let same = |it: &&Status| (it.phase, &it.followed) == (status.phase, &status.followed);
+        let right = match before.filter(same) {
+            None => fresh || (status.taken_over && status.deadline() > Some(self.now)),
+            // A pinned VM's window starts when it can return; a hold or settling may outlast it.
+            Some(_) if status.reason == Reason::AwaitingHost => true,
+            Some(_) if matches!(status.reason, Reason::Held | Reason::Settling) => true,
+            Some(before) if before.deadline().is_some() => before.deadline == status.deadline,
+            // Nothing can be done about post-copy, or about a delete that is refused.
+            Some(_) if status.alert && status.deadline().is_none() => true,
+            Some(_) if status.phase.is_migration() => {
+                require!(OneWay, false, "{id} goes on migrating without a deadline");
+                false
+            }
+            Some(_) => fresh,
+        };
+        require!(
+            Deadlines,
+            right,
+            "{id} has a wrong deadline in {}",
+            status.phase
+        );
+        Ok(())
+    }
+
+    /// Only a tenant who forges Nodes can make Decant take one of its nodes for another.
+    fn check_node(&self, before: Option<&Status>, world: &World) -> Verdict {
+        let (id, spec) = (&self.record.id, &self.record.spec);
+        let name = |status: &'_ Status| status.node.as_ref().map(|node| node.name.clone());
+        let found =
+            name(&self.record.status).filter(|it| before.and_then(name).as_ref() != Some(it));
+        let (Some(found), Some(vm)) = (found, world.find_vm(&spec.vm())) else {
+            return Ok(());
+        };
+        require!(
+            Tenants,
+            self.is_granted(),
+            "{id} reaches into {}",
+            spec.guest
+        );
+        let (vm, guest) = (&world.vms[vm], &world.guests[world.vms[vm].guest]);
+        let claims = (self.nodes().into_iter().flatten()).filter(|(_, node)| {
+            node.provider_id.strip_prefix("kubevirt://") == Some(&vm.id.to_string())
+        });
+        let right = match vm.naming {
+            Naming::Twice => claims.count() == 1,
+            Naming::Nothing => false,
+            _ => vm.node.as_ref().is_none_or(|own| *own == found),
+        };
+        require!(
+            Identity,
+            right || guest.forged,
+            "{id} takes {found} for its node"
+        );
+        Ok(())
+    }
+
+    fn check_pacing(&self, before: Option<&Status>, beside: &[&Record]) -> Verdict {
+        let id = &self.record.id;
+        require!(
+            Restraint,
+            !self.is_observed(),
+            "{id} migrates, and is only observed"
+        );
+        let queued = before.filter(|before| before.phase == Phase::Queued);
+        let needs_no_slot = self.record.status.taken_over
+            || self.has_passed(queued.and_then(Status::deadline))
+            || self
+                .vm()
+                .is_some_and(|vm| vm.unfinished_migrations().next().is_some());
+        let others = beside.iter().copied();
+        require!(
+            Restraint,
+            needs_no_slot || !self.slots_are_full(others.filter(|it| it.id != *id), true),
+            "{id} is submitted beyond KubeVirt's limits"
+        );
+        let paused = self.is_paused() && !self.record.status.taken_over;
+        require!(Restraint, !paused, "{id} is submitted during a pause");
+        Ok(())
+    }
+
+    /// What must hold both for a drain and for a delete.
+    fn check_taking_down(&self) -> Verdict {
+        let (id, status) = (&self.record.id, &self.record.status);
+        require!(
+            OneWay,
+            !self.has_left(),
+            "{id} goes on after its VMI has left"
+        );
+        require!(Delete, !self.in_post_copy(), "{id} goes on in post-copy");
+        require!(
+            Restraint,
+            !self.is_observed(),
+            "{id} acts, and is only observed"
+        );
+        require!(
+            Restraint,
+            !self.is_called_off(),
+            "{id} goes on after it was called off"
+        );
+        if self.is_forced() {
+            return Ok(());
+        }
+        require!(Tenants, self.is_granted(), "{id} acts without a grant");
+        require!(
+            PartialView,
+            !self.guest_just_left(),
+            "{id} does not wait for its guest"
+        );
+        require!(
+            Delete,
+            self.owner() == Some(Owner::Active) && self.disks_missing() == Some(false),
+            "nothing is known to bring the VM of {id} back"
+        );
+        require!(Restraint, !self.is_paused(), "{id} acts during a pause");
+        require!(
+            Restraint,
+            !self.terms.invalid,
+            "{id} acts under an invalid policy"
+        );
+        let cordoned = status.host_cordoned || self.host_cordoned() == Some(true);
+        let descheduled = self.vmi().is_some_and(|vmi| vmi.descheduled);
+        require!(
+            Restraint,
+            cordoned || !descheduled,
+            "{id} restarts for the descheduler"
+        );
+        Ok(())
+    }
+
+    pub fn is_called_off(&self) -> bool {
+        let status = &self.record.status;
+        status.ordered(OrderKind::Cancel).is_some()
+            || (status.host_cordoned && self.host_cordoned() == Some(false))
+            || self.vmi().is_some_and(|vmi| vmi.mark.is_none())
+    }
+
+    /// Counts only the failures that certainly came after the last success.
+    fn check_breaker(&self, beside: &[&Record]) -> Verdict {
+        let (id, settings) = (&self.record.id, &self.checker.settings);
+        let since = self.known.reassured + span(2 * MOST_SKEW);
+        let failed = |record: &&Record| {
+            let mut fallback = record.status.fallback.iter();
+            record.spec.infra == self.record.spec.infra
+                && fallback.any(|it| it.cause.is_failed_migration() && it.at > since)
+        };
+        let failures = beside.iter().copied().chain([self.record]).filter(failed);
+        let failures: BTreeMap<_, _> = failures
+            .map(|it| (&it.id, &it.spec.vmi.namespace))
+            .collect();
+        let open = failures.len() >= settings.breaker_failures
+            && failures.values().collect::<BTreeSet<_>>().len() >= settings.breaker_namespaces;
+        let stopped = open && failed(&self.record) && !self.is_forced();
+        require!(Restraint, !stopped, "{id} drains while the breaker is open");
+        Ok(())
+    }
+
+    fn check_tenants_time(&self) -> Verdict {
+        let (id, status, terms) = (&self.record.id, &self.record.status, self.terms);
+        let over =
+            |since: Option<Timestamp>, time| self.has_passed(since.map(|it| it + span(time)));
+        if self.is_forced() {
+            return Ok(());
+        }
+        require!(
+            Restraint,
+            over(status.announced_at, terms.notice),
+            "{id} cuts the notice short"
+        );
+        let held = self.node().is_some_and(|node| node.held);
+        require!(
+            Restraint,
+            !held || over(status.held_since, terms.max_hold),
+            "{id} ignores a hold"
+        );
+        let frozen = terms
+            .freeze
+            .as_ref()
+            .is_some_and(|it| it.contains(&ms(self.now)));
+        require!(Restraint, !frozen, "{id} drains during a freeze");
+        Ok(())
+    }
+
+    /// Whether the node is drained is the word of the guest's agent, which harms only its own guest.
+    fn check_delete(&self, before: Option<&Status>) -> Verdict {
+        let (id, status) = (&self.record.id, &self.record.status);
+        let draining = before.filter(|before| before.phase == Phase::Draining);
+        let drained = status.node.as_ref().is_some_and(|node| {
+            let target = Target::Node(self.record.spec.guest.clone(), node.name.clone());
+            let drain = |action: &Action| {
+                matches!(action, Action::Node(it) if matches!(it.intent, NodeIntent::Drain(..)))
+            };
+            self.outcome(&target, drain) == Some(Outcome::Done)
+        });
+        let ran_out = self.has_passed(draining.and_then(Status::deadline));
+        require!(
+            Delete,
+            (draining.is_some() && drained) || (ran_out && !self.terms.holds) || self.is_forced(),
+            "{id} deletes a VMI whose node is not drained"
+        );
+        Ok(())
+    }
+
+    fn check_recovery(&self, beside: &[&Record]) -> Verdict {
+        let (id, spec, status) = (&self.record.id, &self.record.spec, &self.record.status);
+        let released = self.checker.was_ordered(id, &[OrderKind::Release]);
+        let succeeded = self.checker.pasts.values().flat_map(|past| &past.versions);
+        let mut others = succeeded.map(|it| &**it).chain(beside.iter().copied());
+        let superseded = others.any(|other| {
+            other.spec.vm() == spec.vm() && other.id != *id && other.status.phase.holds_slot()
+        });
+        let recovered = match status.reason {
+            Reason::Released => released,
+            Reason::Superseded => superseded,
+            _ => self.is_back(),
+        };
+        require!(
+            Budget,
+            recovered,
+            "{id} gives up its slot before its node is back"
+        );
+        Ok(())
+    }
+
+    /// The new VMI is Ready and, if its node can be seen, that is Ready from a new boot.
+    pub fn is_back(&self) -> bool {
+        let status = &self.record.status;
+        if let Some(replacement) = status
+            .restart
+            .as_ref()
+            .and_then(|it| it.replacement.as_ref())
+        {
+            let mut vms = self.known.vms.values();
+            let by = replacement.by.as_deref();
+            return vms.any(|vm| by.is_some() && vm.capk_machine.as_deref() == by && vm.is_up());
+        }
+        let rebooted = match (&status.node, self.nodes(), self.node()) {
+            (Some(before), _, Some(node)) => node.ready && node.boot_id != before.boot_id,
+            // It may have registered under another name.
+            (Some(before), Some(nodes), None) => {
+                (nodes.values()).any(|node| node.ready && node.boot_id != before.boot_id)
+            }
+            _ => !self.guest_just_left(),
+        };
+        self.new_vmi()
+            .is_some_and(|vmi| vmi.ready && !vmi.terminating)
+            && rebooted
+    }
+}

@@ -1,0 +1,387 @@
+//! What the service does around the core: a new core for each term, its writes and its watches.
+
+use std::{collections::BTreeMap, rc::Rc};
+
+use decant_core::{
+    Core, EvacuationId, Input, Written,
+    command::{Action, Dispatch, Target},
+    machine::{Fence, Machine, MachineCommand, MachineId, Remediation},
+    record::Record,
+};
+use jiff::Timestamp;
+
+use crate::{
+    agenda::{Lane, Ms, SECOND, ms, tell, timestamp},
+    agents::{self, Peer, Stream},
+    coverage::Sight,
+    sim::Sim,
+    store, story,
+    terms::Terms,
+};
+
+/// Replicas take their time from the API server, to about this much.
+pub const MOST_SKEW: Ms = 2 * SECOND;
+
+/// One replica's time as the leader. Its epoch is its place in the list of terms, plus one.
+#[derive(Default)]
+pub struct Term {
+    /// `None` once it has died or found out that it no longer leads.
+    pub core: Option<Box<Core>>,
+    pub streams: BTreeMap<Peer, Stream>,
+    /// Its writes that are on their way arrive no earlier.
+    pub frozen_until: Ms,
+    /// Of the store, and of all else in the management cluster.
+    pub watches: [Lane; 2],
+    /// How far its clock is ahead.
+    skew: Ms,
+    versions: BTreeMap<EvacuationId, u64>,
+    machine_commands: BTreeMap<MachineId, MachineCommand>,
+    /// Its writes that have had no answer.
+    writing: usize,
+    settles_soon: bool,
+    wake: Option<Ms>,
+    settled_at: Ms,
+}
+
+pub enum Event {
+    Begin,
+    End,
+    Settle,
+    Wake,
+    Input(Input),
+    Policies(Vec<Terms>),
+    Watched(store::Change),
+    /// A write reaches the API server.
+    Write(Write),
+    Answer(EvacuationId, Option<u64>, Written),
+    Expire(EvacuationId),
+    PatchMachine(MachineId),
+}
+
+pub struct Write {
+    record: Rc<Record>,
+    version: Option<u64>,
+    /// The decider is still waiting for the answer.
+    awaited: bool,
+}
+
+impl Sim {
+    pub fn time_of(&self, term: usize) -> Timestamp {
+        timestamp(self.agenda.now + self.terms[term].skew)
+    }
+
+    /// The latest term, if it is running.
+    pub fn leader(&self) -> Option<usize> {
+        (self.terms.len().checked_sub(1)).filter(|&term| self.terms[term].core.is_some())
+    }
+
+    pub fn on_term(&mut self, term: usize, event: Event) {
+        match event {
+            Event::Begin => self.begin_term(),
+            Event::Write(write) => self.write(term, write),
+            _ if self.terms[term].core.is_none() => {}
+            Event::End => self.end_term(term, 100),
+            Event::Settle => self.settle(term),
+            Event::Wake if self.terms[term].wake == Some(self.agenda.now) => self.settle(term),
+            Event::Wake => {}
+            Event::Input(input) => self.input(term, input),
+            Event::Policies(terms) => {
+                let guests = self.world.guests.iter().zip(&terms);
+                let policies = guests.map(|(guest, terms)| terms.policy(&guest.id));
+                self.input(term, Input::Policies(policies.collect()));
+                self.checker.told_policies(term, &self.world, terms);
+            }
+            Event::Watched((id, version, object)) => {
+                let versions = &mut self.terms[term].versions;
+                if object.is_none() {
+                    versions.remove(&id);
+                } else if versions.get(&id) < Some(&version) {
+                    versions.insert(id.clone(), version);
+                } else if !self.repeats {
+                    return;
+                }
+                let input = match object.filter(|object| object.readable) {
+                    Some(object) => Input::Record(Record::clone(&object.record).into()),
+                    None => Input::RecordLost(id),
+                };
+                self.input(term, input);
+            }
+            Event::Answer(id, version, written) => {
+                if let Some(version) = version {
+                    let known = self.terms[term].versions.entry(id.clone()).or_default();
+                    *known = version.max(*known);
+                }
+                self.terms[term].writing -= 1;
+                self.input(term, Input::Written(id, written));
+            }
+            Event::Expire(id)
+                if self.store.version_of(&id) == self.terms[term].versions.get(&id).copied() =>
+            {
+                self.store.delete(&id)
+            }
+            Event::Expire(_) => {}
+            Event::PatchMachine(id) => self.patch_machine(term, &id),
+        }
+    }
+
+    fn begin_term(&mut self) {
+        let term = self.terms.len();
+        tell!(self.agenda, "leader {term} begins");
+        let objects = self.store.objects.iter();
+        self.terms.push(Term {
+            skew: self.agenda.pick(&[0, 0, -MOST_SKEW, MOST_SKEW]),
+            versions: objects.map(|(id, it)| (id.clone(), it.version)).collect(),
+            ..Term::default()
+        });
+        let now = self.time_of(term);
+        let records = self.store.objects.values().map(|object| {
+            let record = Record::clone(&object.record);
+            if object.readable {
+                record
+            } else {
+                Record::damaged(record.id, record.spec, now)
+            }
+        });
+        let epoch = term as u64 + 1;
+        let core = Core::new(self.settings.clone(), epoch, records.collect(), now);
+        self.terms[term].core = Some(Box::new(core));
+        self.checker.term_began(now, &self.store);
+
+        self.on_term(term, Event::Policies(self.policies()));
+        for (infra, control) in self.controls.clone() {
+            self.input(term, Input::Control(infra, control));
+        }
+        self.list_machines(term);
+        for peer in self.peers() {
+            self.agenda
+                .after(1..2 * SECOND, (peer, agents::Event::Dial));
+        }
+    }
+
+    pub fn policies(&self) -> Vec<Terms> {
+        let guests = self.world.guests.iter();
+        guests.map(|guest| guest.terms.clone()).collect()
+    }
+
+    /// The fence is probed only once the Machines are known.
+    pub fn list_machines(&mut self, term: usize) {
+        let vms = self.world.vms.iter();
+        let machines: Vec<_> = vms
+            .filter_map(|vm| vm.machine_id.clone().zip(vm.machine.clone()))
+            .collect();
+        let unprobed = machines.iter().map(|(id, machine)| {
+            let machine = Machine {
+                fence: Fence::Unknown,
+                ..machine.clone()
+            };
+            Input::Machine(id.clone(), Some(machine))
+        });
+        let probed = (machines.iter()).map(|(id, it)| Input::Machine(id.clone(), Some(it.clone())));
+        for input in unprobed.chain([Input::MachinesSynced(true)]).chain(probed) {
+            self.terms[term].watches[1].send(&mut self.agenda, (term, Event::Input(input)));
+        }
+    }
+
+    /// Its agents find out within `unnoticed`.
+    pub fn end_term(&mut self, term: usize, unnoticed: Ms) {
+        tell!(self.agenda, "leader {term} ends");
+        self.terms[term].core = None;
+        for (peer, stream) in std::mem::take(&mut self.terms[term].streams) {
+            let hang_up = (peer, agents::Event::HangUp(stream));
+            self.agenda.after(0..unnoticed, hang_up);
+        }
+    }
+
+    /// Sends an event down one of the watches of every running term.
+    pub fn broadcast(&mut self, watch: usize, event: impl Fn() -> Event) {
+        let terms = self.terms.iter_mut().enumerate();
+        for (index, term) in terms.filter(|(_, term)| term.core.is_some()) {
+            term.watches[watch].send(&mut self.agenda, (index, event()));
+        }
+    }
+
+    pub fn input(&mut self, term: usize, mut input: Input) {
+        let now = self.time_of(term);
+        let Some(core) = &mut self.terms[term].core else {
+            return;
+        };
+        if self.agenda.story.is_some()
+            && let Some(line) = story::input(&input)
+        {
+            tell!(self.agenda, "  leader {term} hears: {line}");
+        }
+        self.checker.told(term, &input, now);
+        (self.sabotage.input)(&mut input);
+        core.apply(input, now);
+        self.settle_soon(term);
+    }
+
+    /// Other inputs, or a crash, may come first.
+    pub fn settle_soon(&mut self, term: usize) {
+        if !std::mem::replace(&mut self.terms[term].settles_soon, true) {
+            self.agenda.after(0..10, (term, Event::Settle));
+        }
+    }
+
+    fn settle(&mut self, term: usize) {
+        let (now, it) = (self.time_of(term), &mut self.terms[term]);
+        (it.settles_soon, it.settled_at) = (false, self.agenda.now);
+        let Some(core) = &mut it.core else { return };
+        let mut output = core.settle(now);
+        if core.is_deposed() {
+            self.agenda.count("leader deposed by the store");
+            return self.end_term(term, 100);
+        }
+        (self.sabotage.output)(&mut output);
+        (self.checker).decided(term, now, core, &output, &self.world, &self.store);
+
+        let wake = output.wake.map(|wake| ms(wake) - it.skew);
+        if let Some(time) = wake.filter(|_| wake != it.wake) {
+            self.agenda.at(time, (term, Event::Wake));
+        }
+        it.wake = wake;
+        for record in output.writes {
+            tell!(
+                self.agenda,
+                "leader {term} writes {}",
+                story::record(&record)
+            );
+            self.send_write(term, record);
+        }
+        for id in output.expired {
+            self.agenda.after(1..30, (term, Event::Expire(id)));
+        }
+        for dispatch in output.dispatches {
+            tell!(
+                self.agenda,
+                "leader {term} commands {}",
+                story::dispatch(&dispatch)
+            );
+            self.send_down(term, dispatch);
+        }
+    }
+
+    fn send_write(&mut self, term: usize, record: Record) {
+        let id = record.id.clone();
+        self.terms[term].writing += 1;
+        let mut write = Write {
+            version: self.terms[term].versions.get(&id).copied(),
+            record: Rc::new(record),
+            awaited: true,
+        };
+        let mut latest = self.agenda.pick(&[30, 30, 30, 300]);
+        if self.store_fails_until > self.agenda.now && self.agenda.percent(50) {
+            let answer = (term, Event::Answer(id, None, Written::Failed));
+            self.agenda.after(SECOND..15 * SECOND, answer);
+            if self.agenda.percent(50) {
+                return self.agenda.count("write failed");
+            }
+            self.agenda.count("write unanswered");
+            (write.awaited, latest) = (false, self.agenda.pick(&[30, 30 * SECOND]));
+        }
+        self.checker.sending(term, &write.record, write.version);
+        self.agenda.after(1..latest, (term, Event::Write(write)));
+    }
+
+    fn write(&mut self, term: usize, write: Write) {
+        if self.terms[term].frozen_until > self.agenda.now {
+            let until = self.terms[term].frozen_until;
+            return self.agenda.at(until, (term, Event::Write(write)));
+        }
+        let id = write.record.id.clone();
+        let current = self.store.objects.get(&id);
+        let deposed = term + 1 < self.terms.len();
+        let awaited = write.awaited && self.terms[term].core.is_some();
+        self.checker.arrived(&write.record);
+        let (version, written) = match current {
+            Some(it) if Some(it.version) != write.version && it.readable => {
+                self.agenda.count("write conflict");
+                (
+                    it.version,
+                    Written::Conflict(Box::new(Record::clone(&it.record))),
+                )
+            }
+            // It takes a second call to write over an object that is missing or damaged.
+            _ if self.store.version_of(&id) != write.version && !awaited => return,
+            _ => {
+                tell!(self.agenda, "  {id} is stored for leader {term}");
+                if deposed {
+                    self.agenda.count("write by a deposed leader");
+                }
+                let status = &write.record.status;
+                let coverage = &mut self.agenda.coverage;
+                coverage.count(Sight::Stand(status.phase, status.reason));
+                if let Some(fallback) = &status.fallback {
+                    coverage.count(Sight::Fallback(fallback.cause));
+                }
+                self.checker.storing(current, &write.record, deposed);
+                (self.store.put(write.record, true), Written::Stored)
+            }
+        };
+        if awaited {
+            let answer = Event::Answer(id, Some(version), written);
+            self.agenda.after(1..30, (term, answer));
+        }
+    }
+
+    pub fn command_machine(&mut self, term: usize, dispatch: Dispatch) {
+        let Target::Machine(id) = dispatch.target else {
+            return;
+        };
+        let commands = &mut self.terms[term].machine_commands;
+        commands.remove(&id);
+        if let Some(Action::Machine(command)) = dispatch.command.map(|it| it.action) {
+            commands.insert(id.clone(), command);
+            let longest = self.agenda.pick(&[50, 50, 50, 20 * SECOND]);
+            (self.agenda).after(1..longest, (term, Event::PatchMachine(id)));
+        }
+    }
+
+    fn patch_machine(&mut self, term: usize, id: &MachineId) {
+        let mut vms = self.world.vms.iter();
+        let vm = vms.position(|vm| vm.machine.is_some() && vm.machine_id.as_ref() == Some(id));
+        let (Some(vm), Some(command)) = (vm, self.terms[term].machine_commands.get(id)) else {
+            return;
+        };
+        tell!(self.agenda, "Machine {}: {command:?}", id.name);
+        let (from, to) = match command {
+            MachineCommand::SkipRemediation => (Remediation::Allowed, Remediation::SkippedByUs),
+            MachineCommand::AllowRemediation => (Remediation::SkippedByUs, Remediation::Allowed),
+            MachineCommand::ClearEviction => {
+                return self.world.edit_machine(vm, |it| it.eviction = None);
+            }
+            MachineCommand::Delete { uid } => {
+                if self.world.vms[vm].machine.iter().any(|it| it.uid == *uid) {
+                    self.agenda.count("Machine deleted");
+                    self.world.delete_machine(vm, &mut self.agenda);
+                }
+                return;
+            }
+        };
+        self.agenda.count("remediation mark written");
+        self.world.edit_machine(vm, |machine| {
+            if machine.remediation == from {
+                machine.remediation = to;
+            }
+        });
+    }
+
+    /// Has the checker look at the records if, by `time`, the leader has had a while to store all
+    /// that follows from what it has heard.
+    pub fn check_if_calm(&mut self, time: Ms) {
+        let Some(term) = self.leader() else { return };
+        let it = &self.terms[term];
+        if it.writing == 0
+            && !it.settles_soon
+            && it.watches[0].is_clear(self.agenda.now)
+            && time - it.settled_at > 2 * SECOND
+        {
+            let now = timestamp(time + it.skew);
+            self.checker.calm(term, now, &self.store);
+            // This is costly, and whatever it finds stays there for a while.
+            if let Some(core) = it.core.as_ref().filter(|_| time % 8 == 0) {
+                self.checker.second_thoughts(term, core, now);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! What goes wrong, and what people do meanwhile.
+//!
+//! Each run has only some kinds of fault, so that rare ones meet each other often. They strike at
+//! random times and also between any two steps, since the races worth finding last milliseconds.
+
+mod machinery;
+mod people;
+
+use crate::{
+    agenda::{Agenda, MINUTE, Ms, SECOND, tell},
+    coverage::Sight,
+    sim::Sim,
+};
+
+macro_rules! faults {
+    ($($group:ident: $($name:ident)*;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Fault {
+            $($($name,)*)*
+        }
+
+        impl Fault {
+            pub const ALL: &[Self] = &[$($(Self::$name,)*)*];
+        }
+
+        impl Sim {
+            /// Returns `None` if there was nothing to strike at.
+            fn inflict(&mut self, fault: Fault, vm: usize) -> Option<()> {
+                match fault {
+                    $($(Fault::$name)|* => self.$group(fault, vm),)*
+                }
+            }
+        }
+    };
+}
+
+faults! {
+    upset_leader: LeaderKilled LeaderFrozen TwoLeaders StoreFails StoreWatchLags StoreRelisted
+        MachinesLost;
+    upset_agent: StreamBroken Partition LinkStalls AgentKilled ViewGap ViewStale CallsFail;
+    edit_record: RecordDeleted RecordDamaged DeadlineGarbled DeadlineRemoved RecordTouched;
+    operate: Cancel Force ForceWithoutDrain Release Pause Resume PolicyChanged;
+    meddle_with_infra: HostDrained HostUncordoned DrainAbandoned Descheduled WrongMark MarkCleared
+        MigratedByHand VmimDeleted VmiDeleted VmiFinished VmStopped VmStarted VmDeleted Unlabelled DisksLost
+        MachineDeleted RemediationSkipped FenceFlipped;
+    meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld NodeFails NodeDeleted NodeRegistered
+        PodsBlocked NodeForged AgentLies AgentGone;
+}
+
+pub struct Storm {
+    pub until: Ms,
+    kinds: Vec<Fault>,
+    /// The most steps from one fault to the next.
+    spacing: u32,
+    steps_to_next: u32,
+    left: u32,
+    /// A fault that has had nothing to strike at yet.
+    lurking: Option<Fault>,
+}
+
+impl Storm {
+    pub fn random(agenda: &mut Agenda) -> Self {
+        let share = agenda.pick(&[5, 15, 100]);
+        let mut kinds = vec![Fault::HostDrained];
+        kinds.extend(Fault::ALL.iter().filter(|_| agenda.percent(share)));
+        let until = agenda.pick(&[2 * MINUTE, 10 * MINUTE, 30 * MINUTE]);
+        for _ in 0..agenda.rng.u8(..6) {
+            let fault = agenda.pick(&kinds);
+            agenda.after(SECOND..until, fault);
+        }
+        Self {
+            until,
+            kinds,
+            spacing: agenda.pick(&[6, 30, 100]),
+            steps_to_next: agenda.rng.u32(10..200),
+            left: agenda.rng.u32(..20),
+            lurking: None,
+        }
+    }
+
+    pub fn between_steps(&mut self, agenda: &mut Agenda) -> Option<Fault> {
+        if agenda.now >= self.until {
+            return None;
+        }
+        if self.left == 0 || self.steps_to_next > 0 {
+            self.steps_to_next = self.steps_to_next.saturating_sub(1);
+            return self.lurking.take_if(|_| agenda.percent(15));
+        }
+        (self.left, self.steps_to_next) = (self.left - 1, agenda.rng.u32(..self.spacing));
+        Some(agenda.pick(&self.kinds))
+    }
+}
+
+impl Sim {
+    /// Mostly strikes at or near a VM that is being evacuated.
+    pub fn strike(&mut self, fault: Fault) {
+        let active = self.store.records().filter(|record| record.is_active());
+        let evacuated = active.filter_map(|record| self.world.find_vm(&record.spec.vm()));
+        let evacuated = self.agenda.any(evacuated);
+        let vm = evacuated
+            .filter(|_| self.agenda.percent(75))
+            .unwrap_or_else(|| self.agenda.rng.usize(..self.world.vms.len()));
+        if self.inflict(fault, vm).is_some() {
+            tell!(self.agenda, "* {fault:?}, near {}", self.world.vms[vm].id);
+            self.agenda.coverage.count(Sight::Fault(fault));
+        } else {
+            self.storm.lurking = Some(fault);
+        }
+    }
+
+    /// The end of a trouble, which may be over before anyone notices or outlast every window.
+    fn a_while(&mut self) -> Ms {
+        let longest = (self.agenda).pick(&[SECOND, 20 * SECOND, MINUTE, 12 * MINUTE]);
+        self.agenda.within(1..longest)
+    }
+}

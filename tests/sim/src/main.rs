@@ -1,0 +1,78 @@
+//! A deterministic simulation of the decider's core, in a modelled world on a virtual clock.
+//!
+//! A seed fixes the fleet, its policies, every fault and every delay. `world` is the truth, `agents`
+//! and `decider` are Decant around its real core, `faults` is what goes wrong, and `check` judges.
+
+mod agenda;
+mod agents;
+mod check;
+mod coverage;
+mod decider;
+mod faults;
+mod mutants;
+mod sim;
+mod soak;
+mod store;
+mod story;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod world;
+
+use std::{
+    io::{Write, stdout},
+    process::ExitCode,
+    time::Instant,
+};
+
+use clap::Parser;
+
+use crate::{check::Rule, sim::Sabotage};
+
+/// Runs the decider's core through random faults, and checks its invariants after each step.
+#[derive(Parser)]
+struct Args {
+    /// How many seeds to run.
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(1..))]
+    runs: u64,
+    /// The first of them.
+    #[arg(long, default_value_t = 0)]
+    from: u64,
+    /// Stop as soon as this rule is broken.
+    #[arg(long)]
+    until: Option<Rule>,
+    /// Break each guard of the core in turn, in a copy of its source, and see that it is caught.
+    #[arg(long, exclusive = true)]
+    mutants: bool,
+    /// Run this seed alone, and print its story.
+    #[arg(long, conflicts_with_all = ["runs", "from", "until"])]
+    seed: Option<u64>,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let (text, passed) = match args.seed {
+        Some(seed) => {
+            let run = sim::run(seed, true, Sabotage::NONE);
+            let verdict = run.violation.as_ref().map(ToString::to_string);
+            let verdict = verdict.unwrap_or("No rule was broken.".to_owned());
+            let text = format!("{}\n{verdict}", run.story.join("\n"));
+            (text, run.violation.is_none())
+        }
+        None if args.mutants => match mutants::hunt() {
+            Ok(true) => ("Every mutant was caught.".to_owned(), true),
+            Ok(false) => ("Some mutants were missed.".to_owned(), false),
+            Err(error) => (format!("Cannot try the mutants: {error}"), false),
+        },
+        None => {
+            let started = Instant::now();
+            let seeds = args.from..args.from.saturating_add(args.runs);
+            let summary = soak::soak(seeds, args.until, Sabotage::NONE);
+            let text = format!("{summary}\nIt took {:.0?}.", started.elapsed());
+            (text, summary.passed())
+        }
+    };
+    // A story is long, and its reader may be `head`.
+    let _ = writeln!(stdout(), "{text}");
+    ExitCode::from(u8::from(!passed))
+}

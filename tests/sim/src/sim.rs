@@ -1,0 +1,239 @@
+//! One run: a storm of faults, a calm, and then an operator who mends whatever is still in the way.
+
+use std::collections::BTreeMap;
+
+use decant_core::{Control, InfraName, Input, Output, Settings};
+
+use crate::{
+    agenda::{Agenda, HOUR, MINUTE, Ms, NEVER, SECOND, span, tell},
+    agents::{self, Peer, guest, infra},
+    check::{Checker, Rule, Violation},
+    coverage::Coverage,
+    decider::{self, Term},
+    faults::{Fault, Storm},
+    store::Store,
+    world::{self, Change, World},
+};
+
+/// Longer than any window, hold or freeze, and shorter than finished records are kept.
+const REST: Ms = 6 * HOUR;
+/// Ten times what the busiest run takes. One that takes more is going round in circles.
+const MOST_STEPS: u32 = 100_000;
+/// An open breaker is closed once a round, and may open again.
+const MOST_ROUNDS: usize = 20;
+
+pub struct Sim {
+    pub agenda: Agenda,
+    pub world: World,
+    pub store: Store,
+    pub controls: BTreeMap<InfraName, Control>,
+    pub settings: Settings,
+    pub terms: Vec<Term>,
+    pub infras: Vec<infra::Agent>,
+    pub guests: Vec<guest::Agent>,
+    pub checker: Checker,
+    pub storm: Storm,
+    pub sabotage: Sabotage,
+    /// Some messages are sent twice, and the core hears the echoes of its writes.
+    pub repeats: bool,
+    pub store_fails_until: Ms,
+    steps: u32,
+}
+
+/// Makes the core seem faulty, by changing what it hears and says behind the checker's back.
+#[derive(Clone, Copy)]
+pub struct Sabotage {
+    pub input: fn(&mut Input),
+    pub output: fn(&mut Output),
+}
+
+impl Sabotage {
+    pub const NONE: Self = Self {
+        input: |_| {},
+        output: |_| {},
+    };
+}
+
+macro_rules! events {
+    ($($name:ident($payload:ty),)*) => {
+        pub enum Event {
+            $($name($payload),)*
+        }
+
+        $(impl From<$payload> for Event {
+            fn from(payload: $payload) -> Self {
+                Self::$name(payload)
+            }
+        })*
+    };
+}
+
+events! {
+    World(world::Event),
+    Term((usize, decider::Event)),
+    Link((Peer, agents::Event)),
+    Infra((usize, infra::Event)),
+    Guest((usize, guest::Event)),
+    Fault(Fault),
+}
+
+pub struct Run {
+    pub violation: Option<Violation>,
+    pub coverage: Coverage,
+    pub story: Vec<String>,
+}
+
+pub fn run(seed: u64, story: bool, sabotage: Sabotage) -> Run {
+    let mut sim = Sim::new(Agenda::new(seed, story), sabotage);
+    let violation = sim.play().err();
+    Run {
+        violation,
+        coverage: sim.agenda.coverage,
+        story: sim.agenda.story.unwrap_or_default(),
+    }
+}
+
+impl Sim {
+    fn new(mut agenda: Agenda, sabotage: Sabotage) -> Self {
+        let mut world = World::random(&mut agenda);
+        for guest in &world.guests {
+            tell!(agenda, "{} has {:?}", guest.id, guest.terms);
+        }
+        if agenda.percent(25) {
+            tell!(agenda, "the first host is being drained already");
+            world.drain(0, &mut agenda);
+            for vm in 0..world.vms.len() {
+                let it = &world.vms[vm];
+                let on_it = it.vmi.iter().any(|vmi| vmi.host == Some(0));
+                if on_it && it.machine.is_some() && agenda.percent(70) {
+                    world.begin_capk_eviction(vm, &mut agenda);
+                }
+            }
+            world.hosts[0].cordoned = agenda.percent(80);
+        } else {
+            agenda.after(0..10 * SECOND, Fault::HostDrained);
+        }
+        agenda.at(100, (0, decider::Event::Begin));
+        let settings = Settings {
+            agent_grace: span(agenda.pick(&[5 * SECOND, 30 * SECOND])),
+            retention: span(agenda.pick(&[10 * MINUTE, 7 * 24 * HOUR])),
+            breaker_failures: agenda.pick(&[2, 10]),
+            breaker_namespaces: agenda.pick(&[1, 2]),
+            ..Settings::default()
+        };
+        let infras = (0..world.infras.len()).map(|infra| infra::Agent::new(&world, infra));
+        let guests = (0..world.guests.len()).map(|guest| guest::Agent::new(&world, guest));
+        let (mut infras, guests): (Vec<_>, _) = (infras.collect(), guests.collect());
+        let storm = Storm::random(&mut agenda);
+        let mut trouble = || agenda.pick(&[storm.until, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+        let store_fails_until = trouble();
+        infras[0].link.flaky_until = trouble();
+        Self {
+            infras,
+            guests,
+            store: Store::default(),
+            controls: BTreeMap::new(),
+            terms: Vec::new(),
+            checker: Checker::new(settings.clone()),
+            storm,
+            repeats: agenda.percent(30),
+            store_fails_until,
+            steps: 0,
+            settings,
+            sabotage,
+            agenda,
+            world,
+        }
+    }
+
+    fn play(&mut self) -> Result<(), Violation> {
+        self.rest(REST)?;
+        for _ in 0..MOST_ROUNDS {
+            tell!(self.agenda, "an operator mends what is in the way");
+            self.mend();
+            self.rest(REST)?;
+            let core = self.leader().and_then(|it| self.terms[it].core.as_ref());
+            let mut infras = self.world.infras.iter();
+            if !core.is_some_and(|core| infras.any(|infra| core.breaker_is_open(&infra.name))) {
+                break;
+            }
+        }
+        tell!(self.agenda, "every host is uncordoned");
+        for host in 0..self.world.hosts.len() {
+            if self.world.hosts[host].cordoned || self.world.hosts[host].draining {
+                self.world.uncordon(host, &mut self.agenda);
+            }
+        }
+        self.rest(REST)?;
+        self.cancel_the_rest();
+        self.rest(NEVER)?;
+        self.checker.all_over(&self.world, &self.store);
+        self.checker.verdict()
+    }
+
+    /// Runs until nothing is due for `quiet`.
+    fn rest(&mut self, quiet: Ms) -> Result<(), Violation> {
+        self.publish();
+        while let Some(time) = self.agenda.next_time()
+            && time - self.agenda.now < quiet
+        {
+            self.check_if_calm(time - 1);
+            self.checker.verdict()?;
+            self.step();
+            self.steps += 1;
+            if self.steps > MOST_STEPS {
+                return Err(Violation::new(Rule::Ends, "it never comes to rest".into()));
+            }
+        }
+        self.agenda.now += HOUR;
+        self.check_if_calm(self.agenda.now);
+        let served = self
+            .guests
+            .iter()
+            .map(|it| it.link.stream.is_some() && it.lie.is_none());
+        let served: Vec<_> = served.collect();
+        self.checker.at_rest(&self.world, &self.store, &served);
+        self.checker.verdict()
+    }
+
+    fn step(&mut self) {
+        match self.agenda.pop() {
+            Some(Event::World(event)) => self.world.handle(event, &mut self.agenda),
+            Some(Event::Term((term, event))) => self.on_term(term, event),
+            Some(Event::Link((peer, event))) => self.on_link(peer, event),
+            Some(Event::Infra((infra, event))) => self.on_infra(infra, event),
+            Some(Event::Guest((guest, event))) => self.on_guest(guest, event),
+            Some(Event::Fault(fault)) => self.strike(fault),
+            None => {}
+        }
+        self.publish();
+        if let Some(fault) = self.storm.between_steps(&mut self.agenda) {
+            self.strike(fault);
+            self.publish();
+        }
+    }
+
+    /// Gives what has changed to the watches.
+    fn publish(&mut self) {
+        for change in std::mem::take(&mut self.world.changes) {
+            match change {
+                Change::Node(guest, name) => self.watch_node(guest, name),
+                Change::Machine(vm) => {
+                    let it = &self.world.vms[vm];
+                    if let Some(id) = it.machine_id.clone() {
+                        let input = Input::Machine(id, it.machine.clone());
+                        self.broadcast(1, || decider::Event::Input(input.clone()));
+                    }
+                }
+                Change::Vm(vm) => {
+                    self.checker.vm_changed(&self.world, vm);
+                    self.watch_infra(&change);
+                }
+                _ => self.watch_infra(&change),
+            }
+        }
+        for change in std::mem::take(&mut self.store.changes) {
+            self.broadcast(0, || decider::Event::Watched(change.clone()));
+        }
+    }
+}

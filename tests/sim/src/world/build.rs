@@ -1,0 +1,160 @@
+//! Makes up a fleet. It is small, since faults hide in the order of events and not in their number.
+
+use decant_core::{
+    GuestId, HostId, VmId,
+    machine::{Fence, Machine, MachineId, Remediation},
+    view::MigrationLimits,
+};
+
+use super::{Guest, Host, Infra, Naming, Run, Vm, World};
+use crate::{
+    agenda::{Agenda, HOUR, timestamp},
+    terms::{INFRAS, Terms},
+};
+
+impl World {
+    pub fn random(agenda: &mut Agenda) -> Self {
+        let mut world = Self::default();
+        for (infra, name) in INFRAS.iter().enumerate().take(agenda.pick(&[1, 1, 1, 2])) {
+            world.infras.push(Infra {
+                name: name.into(),
+                limits: MigrationLimits {
+                    per_cluster: agenda.pick(&[1, 2, 5]),
+                    per_host: agenda.pick(&[1, 2]),
+                },
+                clears_marks: agenda.percent(85),
+                shows_hosts: agenda.percent(93),
+                broken: agenda.percent(10),
+            });
+            for host in 0..agenda.rng.usize(2..5) {
+                world.hosts.push(Host {
+                    id: HostId {
+                        infra: name.into(),
+                        name: format!("host-{host}").into(),
+                    },
+                    infra,
+                    cordoned: false,
+                    draining: false,
+                });
+            }
+        }
+        for name in &["a", "b", "c"][..agenda.pick(&[1, 1, 1, 2, 2, 3])] {
+            world.add_guest(name, agenda);
+        }
+        world.changes.clear();
+        world
+    }
+
+    fn add_guest(&mut self, name: &str, agenda: &mut Agenda) {
+        let guest = self.guests.len();
+        let id = GuestId {
+            namespace: name.into(),
+            name: "k8s".into(),
+        };
+        self.guests.push(Guest {
+            id: id.clone(),
+            terms: Terms::random(agenda),
+            nodes: Default::default(),
+            deletes_nodes: agenda.percent(15),
+            forged: false,
+        });
+        let members = agenda.pick(&[0, 0, 0, 1, 3]);
+        let capk = agenda.percent(30);
+        let fence = agenda.pick(&[
+            Fence::InForce,
+            Fence::InForce,
+            Fence::InForce,
+            Fence::Absent,
+        ]);
+        let first = self.vms.len();
+        for index in 0..members + agenda.rng.usize(1..4) {
+            // Lower hosts are fuller, and are drained first.
+            let host = agenda.rng.usize(..self.hosts.len());
+            let host = if agenda.percent(35) { 0 } else { host };
+            let control_plane = index < members;
+            let name = format!("{name}{index}");
+            let naming = match agenda.rng.u8(..100) {
+                0..3 => Naming::Nothing,
+                3..6 => Naming::Twice,
+                6..14 => Naming::Annotation,
+                14..24 => Naming::Hostname,
+                24..45 => Naming::Name,
+                _ => Naming::ProviderId,
+            };
+            let run = match agenda.rng.u8(..100) {
+                0..3 if !capk => Run::Bare,
+                0..35 => Run::Manual,
+                _ => Run::Always,
+            };
+            let pinned = agenda.percent(8).then_some(host);
+            let vm = Vm {
+                id: VmId {
+                    infra: self.hosts[host].id.infra.clone(),
+                    namespace: id.namespace.clone(),
+                    name: name.as_str().into(),
+                },
+                infra: self.hosts[host].infra,
+                guest,
+                labelled: true,
+                control_plane,
+                node: Some(match naming {
+                    Naming::Name => name.as_str().into(),
+                    _ => format!("node-{name}").into(),
+                }),
+                naming,
+                run,
+                stopped: false,
+                removed: false,
+                start_requested: false,
+                migratable: pinned.is_none() && agenda.percent(55),
+                pinned,
+                disks_missing: agenda.percent(2),
+                ephemeral: capk && agenda.percent(25),
+                rejoins: agenda.percent(95),
+                vmi: None,
+                vmims: Vec::new(),
+                machine_id: capk.then(|| MachineId {
+                    namespace: id.namespace.clone(),
+                    name: name.as_str().into(),
+                }),
+                machine: capk.then(|| Machine {
+                    uid: name,
+                    guest: id.clone(),
+                    pool: Some(if control_plane { "members" } else { "workers" }.to_owned()),
+                    created: timestamp(-HOUR),
+                    deleting: false,
+                    remediation: Remediation::Allowed,
+                    fence,
+                    eviction: None,
+                }),
+                capk_cordoned: false,
+            };
+            self.add_running(vm, host, agenda);
+        }
+        if agenda.percent(25) {
+            self.add_decoy(guest, self.hosts[0].id.name.as_str().into(), "", agenda);
+        }
+        if agenda.percent(8) {
+            // Its name and labels are those of one of the guest's own VMs.
+            let mut intruder = self.vms[first].clone();
+            intruder.id.namespace = format!("not-{name}").into();
+            (intruder.node, intruder.machine, intruder.migratable) = (None, None, false);
+            if let Some(host) = intruder.vmi.as_ref().and_then(|vmi| vmi.host) {
+                self.add_running(intruder, host, agenda);
+            }
+        }
+    }
+
+    fn add_running(&mut self, new: Vm, host: usize, agenda: &mut Agenda) {
+        let vm = self.vms.len();
+        self.vms.push(new);
+        self.new_vmi(vm, agenda);
+        self.edit_vmi(vm, |vmi| (vmi.host, vmi.ready) = (Some(host), true));
+        self.register(vm, agenda);
+        let Vm { id, guest, .. } = &self.vms[vm];
+        if self.vms[vm].naming == Naming::Twice {
+            let provider = format!("kubevirt://{id}");
+            self.add_decoy(*guest, format!("copy-{vm}").into(), &provider, agenda);
+        }
+    }
+}

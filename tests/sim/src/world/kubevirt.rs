@@ -1,0 +1,142 @@
+//! Hosts, `kubectl drain`, and the life of a VMI.
+
+use decant_core::VmiUid;
+
+use super::{Change, Event, Run, Vmi, World};
+use crate::agenda::{Agenda, SECOND, tell};
+
+impl World {
+    pub fn drain(&mut self, host: usize, agenda: &mut Agenda) {
+        (self.hosts[host].cordoned, self.hosts[host].draining) = (true, true);
+        self.changed(Change::Host(host));
+        for (index, vm) in self.vms.iter().enumerate() {
+            if vm.vmi.as_ref().is_some_and(|vmi| vmi.host == Some(host)) {
+                agenda.after(1..60, Event::Evict(index));
+            }
+        }
+    }
+
+    /// The marks stay.
+    pub fn uncordon(&mut self, host: usize, agenda: &mut Agenda) {
+        (self.hosts[host].cordoned, self.hosts[host].draining) = (false, false);
+        self.changed(Change::Host(host));
+        self.reschedule(agenda);
+    }
+
+    /// Has the VMIs that wait for a host try again.
+    pub fn reschedule(&mut self, agenda: &mut Agenda) {
+        for (index, vm) in self.vms.iter().enumerate() {
+            if let Some(vmi) = vm.live().filter(|vmi| vmi.host.is_none()) {
+                agenda.after(100..5 * SECOND, Event::Boot(index, vmi.uid.clone()));
+            }
+        }
+    }
+
+    /// An eviction leaves a mark that is there as it is.
+    pub(super) fn evict(&mut self, vm: usize) {
+        let unmarked = self.vms[vm].vmi.as_ref().filter(|vmi| vmi.mark.is_none());
+        let host = unmarked.and_then(|vmi| vmi.host);
+        if host.is_some_and(|host| self.hosts[host].draining) {
+            self.edit_vmi(vm, |vmi| (vmi.mark, vmi.descheduled) = (host, false));
+        }
+    }
+
+    /// A drain that is still running marks it again at its next try.
+    pub fn clear_mark(&mut self, vm: usize, agenda: &mut Agenda) {
+        self.edit_vmi(vm, |vmi| vmi.mark = None);
+        agenda.after(1..5 * SECOND, Event::Evict(vm));
+    }
+
+    pub fn delete_vmi(&mut self, vm: usize, agenda: &mut Agenda) {
+        let Some(uid) = self.vms[vm].live().map(|vmi| vmi.uid.clone()) else {
+            return;
+        };
+        self.edit_vmi(vm, |vmi| (vmi.terminating, vmi.ready) = (true, false));
+        let shutdown = agenda.pick(&[100, 5 * SECOND, 60 * SECOND]);
+        agenda.after(10..shutdown, Event::Terminated(vm, uid));
+        agenda.after(40 * SECOND..50 * SECOND, Event::MissHeartbeats(vm));
+    }
+
+    /// The VMI stays until a run strategy or a start replaces it.
+    pub fn finish_vmi(&mut self, vm: usize, agenda: &mut Agenda) {
+        self.edit_vmi(vm, |vmi| (vmi.finished, vmi.ready) = (true, false));
+        agenda.after(40 * SECOND..50 * SECOND, Event::MissHeartbeats(vm));
+        if self.vms[vm].run == Run::Always {
+            self.delete_vmi(vm, agenda);
+        }
+    }
+
+    /// Its VMIMs go with it.
+    pub(super) fn terminated(&mut self, vm: usize, uid: &VmiUid, agenda: &mut Agenda) {
+        if self.vms[vm].vmi.as_ref().is_some_and(|vmi| vmi.uid == *uid) {
+            tell!(agenda, "the VMI of {} is gone", self.vms[vm].id);
+            let gone = self.edit_vm(vm);
+            (gone.vmi, gone.vmims) = (None, Vec::new());
+            self.changed(Change::Vmims(vm));
+            self.fill_slots(agenda);
+            agenda.after(10..40, Event::Start(vm));
+        }
+    }
+
+    /// The `start` subresource, which is refused while there is a VMI.
+    pub fn request_start(&mut self, vm: usize, agenda: &mut Agenda) {
+        if self.vms[vm].vmi.is_none() {
+            let vm_object = self.edit_vm(vm);
+            (vm_object.start_requested, vm_object.stopped) = (true, false);
+            agenda.after(10..100, Event::Start(vm));
+        }
+    }
+
+    pub(super) fn start(&mut self, vm: usize, agenda: &mut Agenda) {
+        let it = &self.vms[vm];
+        if it.vmi.is_none() && it.is_wanted() && (it.run == Run::Always || it.start_requested) {
+            let uid = self.new_vmi(vm, agenda);
+            agenda.after(500..40 * SECOND, Event::Boot(vm, uid));
+        }
+    }
+
+    pub(super) fn new_vmi(&mut self, vm: usize, agenda: &mut Agenda) -> VmiUid {
+        let uid = VmiUid::from(format!("vmi-{}", agenda.serial()));
+        let vm = self.edit_vm(vm);
+        vm.start_requested = false;
+        vm.vmi = Some(Vmi {
+            uid: uid.clone(),
+            version: 0,
+            host: None,
+            mark: None,
+            descheduled: false,
+            ready: false,
+            terminating: false,
+            finished: false,
+            migration: None,
+            migrating: false,
+            post_copy: false,
+        });
+        uid
+    }
+
+    pub(super) fn boot(&mut self, vm: usize, uid: &VmiUid, agenda: &mut Agenda) {
+        let it = &self.vms[vm];
+        let waits = |vmi: &Vmi| vmi.uid == *uid && vmi.host.is_none();
+        if it.live().is_some_and(waits)
+            && !it.disks_missing
+            && let Some(host) = self.schedule(vm, agenda)
+        {
+            tell!(agenda, "{} boots on {}", it.id, self.hosts[host].id);
+            self.edit_vmi(vm, |vmi| (vmi.host, vmi.ready) = (Some(host), true));
+            agenda.after(SECOND..60 * SECOND, Event::Join(vm, uid.clone()));
+            self.fill_slots(agenda);
+        }
+    }
+
+    /// A schedulable host for the VM, other than the one it is on.
+    pub(super) fn schedule(&self, vm: usize, agenda: &mut Agenda) -> Option<usize> {
+        let vm = &self.vms[vm];
+        agenda.any((0..self.hosts.len()).filter(|&host| {
+            self.hosts[host].infra == vm.infra
+                && !self.hosts[host].cordoned
+                && vm.pinned.is_none_or(|pinned| pinned == host)
+                && vm.vmi.as_ref().is_none_or(|vmi| vmi.host != Some(host))
+        }))
+    }
+}

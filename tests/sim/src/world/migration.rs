@@ -1,0 +1,185 @@
+//! VMIMs: their admission, KubeVirt's slots, their fates and what deleting one does.
+
+use super::{Change, Event, World};
+use crate::agenda::{Agenda, MINUTE, Ms, SECOND, tell};
+
+#[derive(Clone)]
+pub struct Vmim {
+    pub name: String,
+    pub stage: Stage,
+    pub withdrawn: bool,
+    pub ended: Option<Ms>,
+    fate: Fate,
+    source: Option<usize>,
+    target: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Pending,
+    /// It holds a slot, and has not reached the VMI.
+    Scheduling,
+    Running,
+    /// The VMI is on its new host, and the VMIM does not say so yet.
+    Moved,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Succeeds,
+    Slow,
+    Fails,
+    NeverStarts,
+    Hangs,
+    PostCopy,
+}
+
+impl Vmim {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.stage, Stage::Succeeded | Stage::Failed)
+    }
+
+    fn holds_slot(&self) -> bool {
+        self.stage != Stage::Pending && !self.is_finished()
+    }
+}
+
+impl World {
+    /// Admission is the caller's. A VMIM names its VMI by name alone.
+    pub fn create_vmim(&mut self, vm: usize, name: String, agenda: &mut Agenda) {
+        let fate = match agenda.rng.u8(..100) {
+            _ if self.infras[self.vms[vm].infra].broken => Fate::Fails,
+            0..15 => Fate::Fails,
+            15..30 => Fate::Slow,
+            30..38 => Fate::NeverStarts,
+            38..45 => Fate::Hangs,
+            45..53 => Fate::PostCopy,
+            _ => Fate::Succeeds,
+        };
+        tell!(agenda, "VMIM {name} of {} exists", self.vms[vm].id);
+        self.vms[vm].vmims.push(Vmim {
+            name,
+            stage: Stage::Pending,
+            withdrawn: false,
+            ended: None,
+            fate,
+            source: None,
+            target: None,
+        });
+        self.changed(Change::Vmims(vm));
+        self.fill_slots(agenda);
+    }
+
+    /// Gives the free slots to pending VMIMs, in no order.
+    pub(super) fn fill_slots(&mut self, agenda: &mut Agenda) {
+        while let Some((vm, index, source)) = agenda.any(self.startable()) {
+            let target = self.schedule(vm, agenda);
+            let vmim = &mut self.vms[vm].vmims[index];
+            (vmim.stage, vmim.source, vmim.target) = (Stage::Scheduling, Some(source), target);
+            let delay = match target {
+                None => 5 * MINUTE,
+                Some(_) => agenda.pick(&[200, 5 * SECOND, 25 * SECOND]),
+            };
+            let next = Event::Advance(vm, vmim.name.clone(), Stage::Scheduling);
+            agenda.after(delay / 2..delay, next);
+        }
+    }
+
+    fn startable(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        self.vms.iter().enumerate().filter_map(|(index, vm)| {
+            let pending = vm.vmims.iter().position(|vmim| {
+                vmim.stage == Stage::Pending && !vmim.withdrawn && vmim.fate != Fate::NeverStarts
+            })?;
+            let source = vm.live().filter(|vmi| vmi.ready)?.host?;
+            let neighbours = self.vms.iter().filter(|other| other.infra == vm.infra);
+            let running = neighbours.flat_map(|vm| &vm.vmims);
+            let running = running.filter(|vmim| vmim.holds_slot());
+            let limits = self.infras[vm.infra].limits;
+            let free = !vm.vmims.iter().any(Vmim::holds_slot)
+                && running.clone().count() < limits.per_cluster
+                && running.filter(|vmim| vmim.source == Some(source)).count() < limits.per_host;
+            free.then_some((index, pending, source))
+        })
+    }
+
+    pub fn delete_vmim(&mut self, vm: usize, name: &str, agenda: &mut Agenda) {
+        let mut vmims = self.vms[vm].vmims.iter_mut();
+        let Some(vmim) = vmims.find(|vmim| vmim.name == name && !vmim.withdrawn) else {
+            return;
+        };
+        tell!(agenda, "VMIM {name} is deleted in {:?}", vmim.stage);
+        vmim.withdrawn = true;
+        let mut delay = 100;
+        if vmim.stage == Stage::Running && vmim.fate != Fate::PostCopy {
+            // The handler may finish anyway, and may be slow to hear of the abort.
+            vmim.fate = agenda.pick(&[Fate::Fails, Fate::Fails, Fate::Succeeds]);
+            delay = agenda.pick(&[100, 10 * SECOND, 3 * MINUTE]);
+        }
+        if vmim.stage != Stage::Running || vmim.fate != Fate::PostCopy {
+            agenda.after(10..delay, Event::Advance(vm, name.to_owned(), vmim.stage));
+        }
+        self.changed(Change::Vmims(vm));
+    }
+
+    pub(super) fn advance(&mut self, vm: usize, name: &str, from: Stage, agenda: &mut Agenda) {
+        let it = &self.vms[vm];
+        let mut vmims = it.vmims.iter();
+        let Some(index) = vmims.position(|vmim| vmim.name == name && vmim.stage == from) else {
+            return;
+        };
+        let Vmim {
+            withdrawn,
+            fate,
+            target,
+            ..
+        } = it.vmims[index];
+        let post_copy = it.live().is_some_and(|vmi| vmi.post_copy);
+        let (stage, delay) = match from {
+            Stage::Succeeded | Stage::Failed => {
+                self.vms[vm].vmims.remove(index);
+                return self.changed(Change::Vmims(vm));
+            }
+            Stage::Moved => (Stage::Succeeded, None),
+            _ if !it.is_up() || target.is_none() => (Stage::Failed, None),
+            Stage::Pending | Stage::Scheduling if withdrawn => (Stage::Failed, None),
+            Stage::Pending | Stage::Scheduling => match fate {
+                Fate::Hangs => (Stage::Running, None),
+                Fate::Slow => (Stage::Running, Some(12 * MINUTE)),
+                _ => (Stage::Running, Some(30 * SECOND)),
+            },
+            Stage::Running if fate == Fate::Fails => (Stage::Failed, None),
+            Stage::Running if fate == Fate::PostCopy && !post_copy => {
+                (Stage::Running, Some(agenda.pick(&[MINUTE, 20 * MINUTE])))
+            }
+            Stage::Running => (Stage::Moved, Some(100)),
+        };
+        tell!(agenda, "VMIM {name} of {} is {stage:?}", it.id);
+        match (from, stage) {
+            (Stage::Running, Stage::Running) => self.edit_vmi(vm, |vmi| vmi.post_copy = true),
+            (_, Stage::Running) => self.edit_vmi(vm, |vmi| {
+                (vmi.migration, vmi.migrating) = (Some(name.to_owned()), true);
+            }),
+            (_, Stage::Moved) => {
+                self.edit_vmi(vm, |vmi| vmi.host = target);
+                self.clear_mark(vm, agenda);
+            }
+            (Stage::Running | Stage::Moved, _) => {
+                self.edit_vmi(vm, |vmi| (vmi.migrating, vmi.post_copy) = (false, false));
+            }
+            _ => {}
+        }
+        let vmim = &mut self.vms[vm].vmims[index];
+        vmim.stage = stage;
+        let finished = vmim.is_finished();
+        vmim.ended = finished.then_some(agenda.now);
+        if let Some(delay) = delay.or((finished && withdrawn).then_some(60)) {
+            agenda.after(1..delay, Event::Advance(vm, name.to_owned(), stage));
+        }
+        if finished {
+            self.changed(Change::Vmims(vm));
+            self.fill_slots(agenda);
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The truth: infra clusters with KubeVirt, guests with their kubelets, and Cluster API.
+//!
+//! Things are numbered by their place in [`World`]'s lists, from which nothing is ever removed.
+//! Whatever is changed is noted in [`World::changes`], from where the watches take it.
+
+mod build;
+mod guest;
+mod kubevirt;
+mod machine;
+mod migration;
+
+use std::collections::BTreeMap;
+
+use decant_core::{
+    GuestId, HostId, InfraName, NodeName, VmId, VmiUid,
+    machine::{Machine, MachineId},
+    view::{self, MigrationLimits},
+};
+
+pub use self::migration::{Stage, Vmim};
+use crate::{agenda::Agenda, terms::Terms};
+
+#[derive(Default)]
+pub struct World {
+    pub infras: Vec<Infra>,
+    pub hosts: Vec<Host>,
+    pub guests: Vec<Guest>,
+    pub vms: Vec<Vm>,
+    pub changes: Vec<Change>,
+}
+
+pub struct Infra {
+    pub name: InfraName,
+    pub limits: MigrationLimits,
+    /// Its KubeVirt has `evacuate/cancel`.
+    pub clears_marks: bool,
+    /// Its actuator may read hosts.
+    pub shows_hosts: bool,
+    /// Every migration fails.
+    pub broken: bool,
+}
+
+pub struct Host {
+    pub id: HostId,
+    pub infra: usize,
+    pub cordoned: bool,
+    /// `kubectl drain` is running, and marks every VMI on it.
+    pub draining: bool,
+}
+
+pub struct Guest {
+    pub id: GuestId,
+    pub terms: Terms,
+    pub nodes: BTreeMap<NodeName, Node>,
+    /// Its cloud provider deletes the Node of a VM that is down.
+    pub deletes_nodes: bool,
+    /// Its tenant has at some time written Nodes that are not true.
+    pub forged: bool,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub shown: view::Node,
+    pub version: u64,
+    pub notice: Option<String>,
+    pub has_pods: bool,
+    /// A PodDisruptionBudget allows no eviction.
+    pub blocked: bool,
+    /// The tenant cordoned it, and nothing suggests that the cordon is Decant's or CAPK's.
+    pub tenants_cordon: bool,
+}
+
+#[derive(Clone)]
+pub struct Vm {
+    pub id: VmId,
+    pub infra: usize,
+    pub guest: usize,
+    /// Its labels name its guest.
+    pub labelled: bool,
+    pub control_plane: bool,
+    /// The Node that its kubelet registers. An intruder from another namespace has none.
+    pub node: Option<NodeName>,
+    pub naming: Naming,
+    pub run: Run,
+    /// A person has stopped it.
+    pub stopped: bool,
+    /// The VirtualMachine is deleted.
+    pub removed: bool,
+    pub start_requested: bool,
+    pub migratable: bool,
+    pub pinned: Option<usize>,
+    pub disks_missing: bool,
+    pub ephemeral: bool,
+    /// Its kubelet comes up after a boot.
+    pub rejoins: bool,
+    pub vmi: Option<Vmi>,
+    pub vmims: Vec<Vmim>,
+    /// Present for CAPK's VMs, and outlasts the Machine.
+    pub machine_id: Option<MachineId>,
+    pub machine: Option<Machine>,
+    /// CAPK has at some time said that it cordoned the node.
+    pub capk_cordoned: bool,
+}
+
+/// What ties a Node to its VM.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Naming {
+    ProviderId,
+    Name,
+    Hostname,
+    Annotation,
+    Nothing,
+    /// A second Node has the same provider ID.
+    Twice,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Run {
+    Always,
+    Manual,
+    /// A VMI without a VirtualMachine.
+    Bare,
+}
+
+#[derive(Clone)]
+pub struct Vmi {
+    pub uid: VmiUid,
+    pub version: u64,
+    pub host: Option<usize>,
+    pub mark: Option<usize>,
+    pub descheduled: bool,
+    pub ready: bool,
+    pub terminating: bool,
+    /// Its operating system has shut down.
+    pub finished: bool,
+    /// The VMIM that its migrationState names, and whether that is still under way.
+    pub migration: Option<String>,
+    pub migrating: bool,
+    pub post_copy: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Change {
+    Host(usize),
+    /// The VirtualMachine or its VMI.
+    Vm(usize),
+    Vmims(usize),
+    Node(usize, NodeName),
+    Machine(usize),
+}
+
+/// What a controller does next. One that no longer fits how things stand does nothing.
+pub enum Event {
+    Evict(usize),
+    Start(usize),
+    Boot(usize, VmiUid),
+    Terminated(usize, VmiUid),
+    /// The VMIM of this name leaves this stage.
+    Advance(usize, String, Stage),
+    Join(usize, VmiUid),
+    MissHeartbeats(usize),
+    RemoveMachine(usize),
+}
+
+impl World {
+    pub fn handle(&mut self, event: Event, agenda: &mut Agenda) {
+        match event {
+            Event::Evict(vm) => self.evict(vm),
+            Event::Start(vm) => self.start(vm, agenda),
+            Event::Boot(vm, uid) => self.boot(vm, &uid, agenda),
+            Event::Terminated(vm, uid) => self.terminated(vm, &uid, agenda),
+            Event::Advance(vm, name, stage) => self.advance(vm, &name, stage, agenda),
+            Event::Join(vm, uid) => self.join(vm, &uid, agenda),
+            Event::MissHeartbeats(vm) => self.miss_heartbeats(vm, agenda),
+            Event::RemoveMachine(vm) => self.remove_machine(vm, agenda),
+        }
+    }
+
+    fn changed(&mut self, change: Change) {
+        if !self.changes.contains(&change) {
+            self.changes.push(change);
+        }
+    }
+
+    pub fn edit_vm(&mut self, vm: usize) -> &mut Vm {
+        self.changed(Change::Vm(vm));
+        &mut self.vms[vm]
+    }
+
+    pub fn edit_vmi(&mut self, vm: usize, edit: impl FnOnce(&mut Vmi)) {
+        if let Some(vmi) = &mut self.edit_vm(vm).vmi {
+            vmi.version += 1;
+            edit(vmi);
+        }
+    }
+
+    pub fn find_vm(&self, id: &VmId) -> Option<usize> {
+        self.vms.iter().position(|vm| vm.id == *id)
+    }
+
+    pub fn find_guest(&self, id: &GuestId) -> Option<usize> {
+        self.guests.iter().position(|guest| guest.id == *id)
+    }
+}
+
+impl Vm {
+    /// Its VMI, unless that is on its way out.
+    pub fn live(&self) -> Option<&Vmi> {
+        self.vmi.as_ref().filter(|vmi| !vmi.terminating)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.live().is_some_and(|vmi| vmi.ready)
+    }
+
+    /// It has a VirtualMachine that nobody has stopped or deleted.
+    pub fn is_wanted(&self) -> bool {
+        self.run != Run::Bare && !self.stopped && !self.removed
+    }
+}
