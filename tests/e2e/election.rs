@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use decant_runtime::{
-    Process,
+    Process, k8s,
     lease::{Election, Leadership, State, Term},
 };
-use decant_tests::{cluster::unique, kind, kubevirt::Infra, patience, run, secs};
+use decant_tests::{cluster::unique, harness::Proxy, kind, kubevirt::Infra, patience, run, secs};
 use serde_json::json;
 
 /// Longer than any test waits, so that a take-over cannot come from the lease running out.
@@ -20,15 +20,19 @@ struct Candidate {
 
 impl Candidate {
     fn start(infra: &Infra, lease: &str, port: u16) -> Self {
+        Self::through(infra.client(), lease, port, FOR_EVER)
+    }
+
+    fn through(client: kube::Client, lease: &str, port: u16, duration: Duration) -> Self {
         let election = Election {
             namespace: "default".into(),
             name: lease.into(),
-            duration: FOR_EVER,
+            duration,
             advertise: format!("localhost:{port}").parse().ok(),
         };
         let process = Process::default();
         Self {
-            leadership: election.start(infra.client(), &process),
+            leadership: election.start(client, &process),
             process,
         }
     }
@@ -129,5 +133,24 @@ fn a_silent_holder_gets_its_whole_lease_whatever_its_clock_said_and_even_if_it_i
             assert!(start.elapsed() >= secs(3));
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_leader_that_cannot_reach_the_api_server_has_stepped_down_before_another_leads() {
+    run(async {
+        let (infra, lease) = (Infra::shared().await?, unique("lease-"));
+        let proxy = Proxy::to(infra.addr()).await?;
+        let client = k8s::client(Some(&proxy.kubeconfig(&infra.kubeconfig())?)).await?;
+        let first = Candidate::through(client, &lease, 1, secs(4));
+        let old = first.leads().await?;
+        proxy.black_hole();
+        let second = Candidate::start(&infra, &lease, 2);
+        second.leads().await?;
+        assert!(!old.still_leader());
+        soon(old.lost()).await?;
+
+        proxy.restore();
+        first.follows(2).await
     });
 }

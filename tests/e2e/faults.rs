@@ -341,17 +341,24 @@ fn a_leader_that_wakes_after_its_lease_neither_stores_nor_commands() {
         )
         .await?;
         s.decider.signal(Signal::STOP)?;
+        let expired = tokio::time::sleep(secs(12));
         let mut replica = add_replica(&s, "--lease-duration=2m").await?;
         restarted_once(&s).await?;
         let finished = s.evacuation("vm").await?;
 
+        expired.await;
         let woken = jiff::Timestamp::now();
         s.decider.signal(Signal::CONT)?;
         // It answers only by passing the connection on, so by then it knows that it follows.
         s.synced().await?;
         stays("the old leader writes nothing", secs(2), async || {
             let mut writes = s.install.management.requests(&s.install.namespace)?;
-            writes.retain(|r| r.at > woken && r.is_write() && r.user.ends_with("decider"));
+            writes.retain(|r| r.is_write() && r.user.ends_with("decider"));
+            ensure!(
+                !writes.is_empty(),
+                "its writes before the freeze are not in the audit log"
+            );
+            writes.retain(|r| r.at > woken);
             writes.retain(|r| r.resource != "leases" || r.code < 300);
             ensure!(writes.is_empty(), "{writes:?}");
             Ok(())
