@@ -6,6 +6,7 @@
 mod drain;
 mod ending;
 mod migrate;
+mod recovery;
 mod restart;
 mod scene;
 mod takeover;

@@ -1,0 +1,122 @@
+//! What an infra actuator is to do about each VM.
+
+use super::agreed;
+
+use crate::{
+    Core, VmId,
+    command::{Action, Command, VmCommand, VmIntent},
+    record::{Phase, Record},
+    view::{MigrationState, Vm},
+};
+
+impl Core {
+    pub(crate) fn vm_command(&self, id: &VmId) -> Option<Command> {
+        let vm = self
+            .fleet
+            .vms
+            .get(id)
+            .filter(|_| self.fleet.infra_presence(&id.infra).synced)?;
+        let wishes = self.ledger.of_vm(id).filter_map(|entry| {
+            Some((
+                agreed(entry, |record| self.vm_intent(record, vm))?,
+                &entry.base,
+            ))
+        });
+        // A VMIM of an earlier evacuation would block a new one, so it goes first.
+        let urgency = |intent: &VmIntent| match intent {
+            VmIntent::Migrate => 0,
+            VmIntent::ClearMark { .. } => 1,
+            VmIntent::Withdraw => 2,
+            VmIntent::Confirm | VmIntent::Restart { .. } => 3,
+        };
+        let Some((intent, record)) =
+            wishes.max_by_key(|(intent, record)| (urgency(intent), record.spec.attempt))
+        else {
+            return self.wrong_mark_command(id, vm);
+        };
+        let command = VmCommand {
+            intent,
+            vmi: record.spec.vmi.uid.clone(),
+            host: record.spec.host.clone(),
+            migration: record.status.migration.clone(),
+        };
+        Some(Command {
+            evacuation: Some(record.id.clone()),
+            action: Action::Vm(command),
+        })
+    }
+
+    fn vm_intent(&self, record: &Record, vm: &Vm) -> Option<VmIntent> {
+        let status = &record.status;
+        if vm.vmi.as_ref().is_some_and(|vmi| vmi.post_copy)
+            || !self.machine_is_in_view(record.spec.machine().as_ref())
+        {
+            return None;
+        }
+        let acting = self.only_observed(&record.spec).is_none();
+        let restart = status.restart.clone().unwrap_or_default();
+        match status.phase {
+            Phase::Submitted => return acting.then_some(VmIntent::Migrate),
+            Phase::Queued | Phase::Migrating => return None,
+            Phase::Restarting if restart.calling_off => return Some(VmIntent::Confirm),
+            Phase::Restarting if restart.replacement.is_some() => {
+                let machine = record
+                    .spec
+                    .machine()
+                    .and_then(|id| self.fleet.machines.get(&id));
+                return machine
+                    .is_some_and(|machine| !machine.deleting)
+                    .then_some(VmIntent::Confirm);
+            }
+            Phase::Restarting if restart.new_vmi.is_none() => {
+                return Some(VmIntent::Restart {
+                    forced: status.is_forced(),
+                });
+            }
+            _ => {}
+        }
+        // The VMI moves before its VMIM succeeds, and deleting that VMIM would ask for an abort.
+        let to_withdraw = status
+            .migration
+            .as_ref()
+            .and_then(|name| vm.migration(name))
+            .is_some_and(|own| {
+                !own.withdrawn
+                    && (own.state == MigrationState::Pending
+                        || (own.state == MigrationState::Started
+                            && status.phase != Phase::Migrated))
+            });
+        if to_withdraw {
+            return Some(VmIntent::Withdraw);
+        }
+        status
+            .left_mark
+            .as_ref()
+            .filter(|_| acting)
+            .map(|left| VmIntent::ClearMark {
+                mark: left.mark.clone(),
+            })
+    }
+
+    /// A mark that names another host than the VMI's would block every drain of its real host.
+    fn wrong_mark_command(&self, id: &VmId, vm: &Vm) -> Option<Command> {
+        let spec = self.spec_for(id, vm)?;
+        let mark = vm
+            .vmi
+            .as_ref()?
+            .mark
+            .clone()
+            .filter(|mark| *mark != spec.host)?;
+        let acting =
+            self.machine_is_in_view(spec.machine().as_ref()) && self.only_observed(&spec).is_none();
+        (acting && !self.is_covered(&spec)).then_some(Command {
+            evacuation: None,
+            action: Action::Vm(VmCommand {
+                intent: VmIntent::ClearMark { mark },
+                vmi: spec.vmi.uid,
+                host: spec.host,
+                migration: None,
+            }),
+        })
+    }
+}
