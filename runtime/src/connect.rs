@@ -27,7 +27,9 @@ use tonic::{
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{
-    flags, text,
+    flags,
+    identity::Role,
+    text,
     tls::{Io, Security},
 };
 
@@ -36,6 +38,9 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 /// Together no longer than the default lease: a silent leader is left by the time it is replaced.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the agent of a single guest, of which there may be thousands, each ping costing the decider
+/// about 0.1 ms. It still leaves a silent leader before the next one stops waiting for it.
+const GUEST_PING_INTERVAL: Duration = Duration::from_secs(20);
 
 /// `HOST[:PORT]`, optionally after `https://` or `http://`. The flags decide on TLS, not the scheme.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -208,9 +213,13 @@ async fn open_one(address: &Address, security: &Security) -> anyhow::Result<Conn
     } else {
         "https://"
     };
+    let ping_interval = match security.certificate().map(|own| own.identity.role()) {
+        Some(Role::Guest) => GUEST_PING_INTERVAL,
+        _ => PING_INTERVAL,
+    };
     let channel = Endpoint::from_shared(uri("http://"))?
         .origin(uri(scheme).parse()?)
-        .http2_keep_alive_interval(PING_INTERVAL)
+        .http2_keep_alive_interval(ping_interval)
         .keep_alive_timeout(PING_TIMEOUT)
         .keep_alive_while_idle(true)
         .connect_with_connector(once)

@@ -233,6 +233,7 @@ fn a_guest_with_too_many_nodes_is_refused_and_its_text_stays_text() {
             subject,
             replica: hostile.clone(),
             version: hostile.clone(),
+            process: 0,
         });
         let _open = link(
             install.channel("guest/a/loud", decider.addr()).await?,
@@ -329,6 +330,37 @@ fn a_revoked_agent_is_cut_off_until_it_is_given_a_new_certificate() {
             .err()
             .context("the old one works")?;
         assert!(refusal.to_string().contains("revoked"), "{refusal}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_stream_takes_the_place_of_its_own_process_and_stands_by_for_another() {
+    use decant_proto::v1::link_response::Message::{Standby, Welcome};
+    run(async {
+        let (install, decider) = lone_decider(&[]).await?;
+        let connect = async |process| {
+            let hello = Message::Hello(Hello {
+                subject: Some(Subject::Guest("a/b".into())),
+                process,
+                ..Hello::default()
+            });
+            let mut stream = link(
+                install.channel("guest/a/b", decider.addr()).await?,
+                vec![hello],
+            )
+            .await?;
+            let greeting = stream
+                .message()
+                .await?
+                .and_then(|response| response.message);
+            anyhow::Ok((stream, greeting))
+        };
+        let (mut first, _) = connect(1).await?;
+        let (_second, greeting) = connect(1).await?;
+        assert!(matches!(greeting, Some(Welcome(_))), "{greeting:?}");
+        assert_eq!(first.message().await.unwrap_err().code(), Code::Aborted);
+        assert!(matches!(connect(2).await?.1, Some(Standby(_))));
         Ok(())
     });
 }

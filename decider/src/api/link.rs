@@ -73,6 +73,7 @@ async fn serve(
     let replica = Replica {
         name: inbound::name(&hello.replica),
         version: inbound::name(&hello.version),
+        process: hello.process,
         certificate_expiry: match &peer {
             Peer::Certified(certificate) => Some(certificate.not_after),
             _ => None,

@@ -50,6 +50,8 @@ impl fmt::Display for Subject {
 pub struct Replica {
     pub name: String,
     pub version: String,
+    /// 0 if the agent did not say.
+    pub process: u64,
     pub certificate_expiry: Option<Timestamp>,
     /// Why its view is incomplete; `None` once it is complete.
     pub partial: Option<String>,
@@ -134,6 +136,16 @@ impl Agents {
 
 impl Leader {
     pub fn seat(&mut self, subject: Subject, replica: Replica) -> Seat {
+        let mut seated = self.agents.seats.get(&subject).into_iter().flatten();
+        if let Some((number, ..)) =
+            seated.find(|(.., old)| old.process == replica.process && old.process != 0)
+        {
+            let old = Seat {
+                subject: subject.clone(),
+                number: *number,
+            };
+            self.unseat(&old, Status::aborted("the agent has connected anew"));
+        }
         self.agents.counter += 1;
         let seat = Seat {
             subject: subject.clone(),

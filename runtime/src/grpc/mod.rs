@@ -47,9 +47,11 @@ use crate::{
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Bounds what callers without a certificate can make us hold.
 const MAX_UNIDENTIFIED: usize = 8192;
-/// Rarer than a client's own pings, so that an idle connection carries only those.
+/// Finds a dead agent, so that its standby can act.
 const PING_INTERVAL: Duration = Duration::from_secs(8);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// Agents of single guests may number thousands, and pings are all that an idle decider does.
+const GUEST_PING_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a connection that is being ended gets to hear why.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -230,9 +232,13 @@ impl Server {
             account: account.clone(),
             ending: ending.clone(),
         };
+        let ping_interval = match peer.identity().map(|identity| identity.role()) {
+            Some(Role::Guest) => GUEST_PING_INTERVAL,
+            _ => PING_INTERVAL,
+        };
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
-            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_interval(ping_interval)
             .keep_alive_timeout(PING_TIMEOUT)
             .max_concurrent_streams(streams)
             .max_pending_accept_reset_streams(streams as usize)

@@ -34,6 +34,8 @@ pub use self::{
 use crate::{backoff::Backoff, connect, lock};
 
 const QUEUE: usize = 32;
+/// Tells this process from every other replica, even one of the same name.
+static PROCESS: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| fastrand::u64(1..));
 /// A new leader reads its records before it greets anyone.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// A refusal lasts until a person acts, and a stream that outlives this was not refused.
@@ -157,6 +159,7 @@ impl Driver {
             subject: Some(self.subject.clone()),
             replica: crate::replica_name(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            process: *PROCESS,
         };
         let _ = requests.try_send(LinkRequest {
             message: Some(Message::Hello(hello)),
