@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use futures::{StreamExt, stream::select};
+use futures::StreamExt;
 use jiff::Timestamp;
 use kube::runtime::watcher::Event;
 use serde_json::json;
@@ -29,32 +29,24 @@ async fn add_protected_pods(guest: &Guest, node: &str) -> Result<()> {
     Ok(())
 }
 
-/// The time from a watch showing that the PDB allows a disruption to one showing the pod evicted.
+/// The time from sending the patch that opens a PDB to a watch showing the pod evicted. That
+/// includes the disruption controller's own work, so it is an upper bound.
 async fn free(guest: &Guest, name: String) -> Result<Duration> {
-    let watch = |kind| guest.watch(kind, &guest.namespace);
-    let mut events = select(watch(kind::PDB), watch(kind::POD));
-    for _ in 0..2 {
-        while !matches!(events.next().await, Some(Event::InitDone)) {}
-    }
-    let (open, mut allowed) = (json!({"spec": {"minAvailable": 0}}), None);
+    let mut events = guest.watch(kind::POD, &guest.namespace);
+    // The watch opens only once its list has been read, and while it is polled.
+    while !matches!(events.next().await, Some(Event::InitDone)) {}
+    let _ = timeout(Duration::from_millis(200), events.next()).await;
+    let (open, start) = (json!({"spec": {"minAvailable": 0}}), Instant::now());
     let observe = async {
         while let Some(event) = timeout(patience(), events.next()).await? {
-            let Event::Apply(object) = event else {
-                continue;
-            };
-            if object.name() == name && object["status"]["disruptionsAllowed"] == 1 {
-                allowed.get_or_insert_with(Instant::now);
-            } else if object.name() == name && object.terminating() {
-                return Ok(allowed.map_or(Duration::ZERO, |at| at.elapsed()));
+            if matches!(event, Event::Apply(pod) if pod.name() == name && pod.terminating()) {
+                return Ok(start.elapsed());
             }
         }
         bail!("the watch has ended")
     };
-    Ok(tokio::try_join!(
-        guest.patch(kind::PDB, &guest.namespace, &name, open),
-        observe
-    )?
-    .1)
+    let patch = guest.patch(kind::PDB, &guest.namespace, &name, open);
+    Ok(tokio::try_join!(patch, observe)?.1)
 }
 
 async fn free_all(guest: &Guest, node: &str, start: Instant) -> Result<Vec<Duration>> {
@@ -107,7 +99,7 @@ pub(super) async fn run() -> Result<Vec<Row>> {
     let (median, worst) = (percentile(&ours, 0.5), percentile(&ours, 1.0));
     Ok(vec![
         Row::new(
-            format!("from a PDB allowing a disruption to the eviction (median of {FREED})"),
+            format!("from the patch that opens a PDB to the eviction (median of {FREED})"),
             format!(
                 "{median:.1?}, at worst {worst:.1?}; `kubectl drain`: {:.1?}",
                 percentile(&theirs, 0.5)
