@@ -149,11 +149,10 @@ impl Census<'_> {
                 format!("only {up} of the {members} control-plane members would be up, which is no majority")
             })
         };
-        let firm = self
-            .asking
-            .labelled
-            .then(|| short(!self.vms_may_be_missing))
-            .flatten();
+        // Members in an infra cluster that is out of view show only as Nodes. Those can add to
+        // what the labels forbid, and never take from it.
+        let by_labels = || short(true).or_else(|| short(false).filter(|_| self.vms_may_be_missing));
+        let firm = self.asking.labelled.then(by_labels).flatten();
         let firm = firm.map(|message| quorum(Kind::Firm, message));
         firm.into_iter()
             .chain(short(false).map(|message| quorum(Kind::Tenants, message)))

@@ -73,6 +73,13 @@ impl Entry {
         })
     }
 
+    fn replaces(&self) -> bool {
+        let mut restarts = self
+            .versions()
+            .filter_map(|record| record.status.restart.as_ref());
+        restarts.any(|restart| restart.replacement.is_some())
+    }
+
     pub fn is_spent(&self) -> bool {
         self.versions().all(Record::is_spent)
     }
@@ -132,6 +139,33 @@ impl Ledger {
         ids: impl Iterator<Item = &'a EvacuationId>,
     ) -> impl Iterator<Item = &'a Entry> {
         ids.filter_map(|id| self.entries.get(id))
+    }
+
+    /// The record says whose successor a new Machine is, while another of its guest awaits one and
+    /// could take the same Machine for its own.
+    pub fn guards_a_claim(&self, id: &EvacuationId) -> bool {
+        self.get(id).is_some_and(|entry| {
+            entry.replaces()
+                && self
+                    .live_of_guest(&entry.base.spec.guest)
+                    .any(Entry::replaces)
+        })
+    }
+
+    /// Once the replacement `id` has ended, puts the records that were kept for it back in line.
+    pub fn release_claims(&mut self, id: &EvacuationId) {
+        let Some(ended) = self
+            .get(id)
+            .filter(|entry| entry.is_spent() && entry.replaces())
+        else {
+            return;
+        };
+        let kept = self
+            .of_guest(&ended.base.spec.guest)
+            .filter(|entry| entry.replaces());
+        for id in kept.map(|entry| entry.base.id.clone()).collect::<Vec<_>>() {
+            self.edit(&id, |_| ());
+        }
     }
 
     pub fn insert(&mut self, entry: Entry) {

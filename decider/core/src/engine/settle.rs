@@ -302,8 +302,10 @@ impl Core {
                 || after(ended, self.settings.retention) <= now)
             && let Some(id) = self.ledger.spent.pop()
         {
-            self.ledger.remove(&id);
-            expired.push(id);
+            if !self.ledger.guards_a_claim(&id) {
+                self.ledger.remove(&id);
+                expired.push(id);
+            }
         }
         expired
     }

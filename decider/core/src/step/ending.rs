@@ -47,6 +47,12 @@ impl Step<'_> {
             Some((Reason::HostUncordoned, "the host was uncordoned".to_owned()))
         } else if vmi.mark.is_none() {
             Some((Reason::MarkCleared, "someone cleared the mark".to_owned()))
+        } else if vmi.descheduled && !status.needs_cordon && !status.host_cordoned {
+            // The descheduler's mark gets a record of its own, which restarts nothing uncordoned.
+            Some((
+                Reason::MarkCleared,
+                "someone cleared the mark, and the descheduler has set it again".to_owned(),
+            ))
         } else if vm.guest.as_ref() != Some(&self.record.spec.guest) {
             Some((
                 Reason::NotOurs,
@@ -58,7 +64,10 @@ impl Step<'_> {
     }
 
     pub(super) fn cancel(&mut self, (reason, message): (Reason, String), vmi: &Vmi) -> Next {
-        let mark = vmi.mark.clone().filter(|_| reason != Reason::NotOurs);
+        let mark = vmi
+            .mark
+            .clone()
+            .filter(|_| !matches!(reason, Reason::NotOurs | Reason::MarkCleared));
         self.record.status.left_mark = mark.map(|mark| LeftMark {
             mark,
             host_was_schedulable: false,

@@ -102,7 +102,10 @@ impl<'a> Step<'a> {
             FallbackMode::Restart => false,
             FallbackMode::Replace => true,
         };
-        let possible = self.machine().is_some_and(|machine| machine.pool.is_some());
+        // A Machine that is being deleted has its successor already, which we could not tell apart.
+        let possible = self
+            .machine()
+            .is_some_and(|machine| machine.pool.is_some() && !machine.deleting);
         if wanted && possible {
             Method::Replace
         } else {
@@ -113,6 +116,7 @@ impl<'a> Step<'a> {
     /// Whether a VMI that has finished by itself leaves a node that only a replacement brings back.
     pub(super) fn awaits_new_machine(&self, vm: &Vm, vmi: &Vmi) -> bool {
         !vmi.terminating
+            && !vmi.post_copy
             && vm.owner == Owner::Active
             && vm.needs_new_machine()
             && self.method(vm) == Method::Replace

@@ -75,3 +75,28 @@ fn a_vm_that_is_evacuated_again_before_it_is_back_counts_once() {
     assert_eq!(b.state("b"), "Draining/Evicting");
     assert_eq!(b.state("c"), "Waiting/Budget");
 }
+
+#[test]
+fn forged_members_never_make_up_for_a_labelled_one_that_is_down() {
+    let mut b =
+        Bench::new(json!({"maxUnavailable": "100%", "allowVmsFrom": [{"infra": "unheard"}]}));
+    b.add("h", &["a", "b", "c"], member);
+    b.node("c", |node| node.ready = false);
+    for name in ["forged-1", "forged-2", "forged-3"] {
+        b.node(name, |node| (node.control_plane, node.ready) = (true, true));
+    }
+    b.mark(&["a"]);
+    b.wait("1d");
+    assert_eq!(b.state("a"), "Waiting/Quorum");
+}
+
+#[test]
+fn a_mark_that_the_descheduler_set_again_unseen_restarts_nothing() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    b.vmi("a", |vmi| vmi.mark = vmi.host.clone());
+    assert_eq!(b.state("a"), "Draining/Evicting");
+    b.vmi("a", |vmi| vmi.descheduled = true);
+    b.wait("1h");
+    assert_eq!(b.state("a"), "Waiting/HostNotCordoned");
+}

@@ -87,3 +87,31 @@ fn a_replacement_ends_with_its_window_if_someone_else_stops_the_vm_first() {
     bench.wait("1m");
     assert_eq!(bench.state("a"), "Gone/VmRemoved");
 }
+
+#[test]
+fn forcing_a_vm_whose_machine_is_being_deleted_awaits_no_successor() {
+    let mut bench = bench(json!({"fallback": "Replace"}), stuck);
+    let machine = Machine {
+        deleting: true,
+        ..bench.core.fleet.machines[&machine_id()].clone()
+    };
+    bench.tell(Input::Machine(machine_id(), Some(machine)));
+    bench.order("a", OrderKind::ForceWithoutDrain).unwrap();
+    bench.vm("a", |vm| (vm.owner, vm.vmi) = (Owner::Stopping, None));
+    assert_eq!(bench.state("a"), "Gone/VmRemoved");
+}
+
+#[test]
+fn a_finished_replacement_is_kept_while_another_could_claim_its_successor() {
+    let mut bench = bench(json!({"fallback": "Replace"}), stuck);
+    bench.drained("a");
+    let mut finished = bench.record("a").clone();
+    (finished.id, finished.spec.vmi.name) = ("earlier".into(), "earlier".into());
+    finished.status.phase = crate::record::Phase::Replaced;
+    bench.tell(Input::Record(Box::new(finished)));
+    bench.wait("30d");
+    assert!(bench.core.record(&"earlier".into()).is_some());
+    bench.vmi("a", |vmi| vmi.host = Some("other".into()));
+    bench.wait("8d");
+    assert!(bench.core.record(&"earlier".into()).is_none());
+}

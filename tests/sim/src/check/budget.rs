@@ -157,7 +157,12 @@ impl<'a> Case<'a> {
         for (id, vm) in &self.known.vms {
             let host = vm.vmi.as_ref().and_then(|vmi| vmi.host.as_ref());
             if let Some(host) = host.filter(|_| vm.unfinished_migrations().next().is_some()) {
-                count(id.clone(), *host == spec.host);
+                // A VMI reaches its new host, and loses its mark, before our VMIM ends.
+                let arrived = vm.vmi.as_ref().is_some_and(|vmi| vmi.mark.is_none())
+                    && vm
+                        .unfinished_migrations()
+                        .all(|it| it.name.starts_with("decant-"));
+                count(id.clone(), *host == spec.host && !(at_least && arrived));
             }
         }
         for record in records.filter(|record| record.status.phase.is_migration()) {

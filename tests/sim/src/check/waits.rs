@@ -41,9 +41,9 @@ impl Checker {
         } = copy.settle(now);
         let all = writes.len();
         // Nothing wakes a record to say that a freeze has come on top of what it waits for.
-        let writes = writes
-            .iter()
-            .filter(|it| it.status.reason != Reason::Schedule);
+        let writes = writes.iter().filter(|it| {
+            it.status.reason != Reason::Schedule && it.status.earliest_start.is_none()
+        });
         let news = |it: &&Dispatch| !self.terms[term].stands(it) && writes.clone().count() == all;
         let dispatches = dispatches.iter().filter(news).map(story::dispatch);
         let mut overlooked = writes.clone().map(story::record).chain(dispatches);
