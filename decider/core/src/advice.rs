@@ -2,7 +2,6 @@
 
 use crate::{
     Core,
-    policy::OnDrainTimeout,
     record::{Phase, Reason, Record},
 };
 
@@ -15,8 +14,7 @@ pub struct Advice {
 impl Core {
     pub fn advice(&self, record: &Record) -> Advice {
         let status = &record.status;
-        let forces = status.is_forced()
-            || self.rules(&record.spec.guest).on_drain_timeout == OnDrainTimeout::Force;
+
         let next = match (status.phase, status.reason) {
             (Phase::Cancelled, _) if status.left_mark.is_some() => {
                 "The mark is being cleared. If KubeVirt cannot do that, nothing starts until the host is cordoned anew."
@@ -49,7 +47,7 @@ impl Core {
                 "This wait ends by the deadline. The node is drained once nothing else is in the way."
             }
             (Phase::Waiting, _) => "The node is drained once nothing is in the way.",
-            (Phase::Draining, _) if forces => {
+            (Phase::Draining, _) if self.forces(record) => {
                 "The VMI is deleted when the node is drained, and at the deadline at the latest."
             }
             (Phase::Draining, _) => {

@@ -92,11 +92,31 @@ impl Census<'_> {
             obstacles.extend(self.quorum(&others));
         }
         // A node counts once: an earlier evacuation of this VM has taken it down already.
-        if others.len() == holders.len() {
+        if !holders.iter().any(|holder| self.keeps_asking_down(holder)) {
             obstacles.extend(self.room(&others));
         }
         obstacles.sort_by_key(|obstacle| obstacle.kind);
         obstacles
+    }
+
+    /// Once the VM is back, the slot that it still holds does not cover taking it down again:
+    /// others may have gone down since.
+    fn keeps_asking_down(&self, holder: &Holder) -> bool {
+        let is_down = |(id, vm, _): &(&VmId, &Vm, bool)| **id == holder.vm && !vm.is_up();
+        holder.vm == *self.asking.vm
+            && (self.vms.iter().any(is_down) || self.node_is_deleted(holder))
+    }
+
+    /// A cloud provider deletes the Node of a VM that is down. It is still one of the guest's.
+    fn node_is_deleted(&self, holder: &Holder) -> bool {
+        let named = self.nodes.zip(holder.node.as_ref());
+        named.is_some_and(|(nodes, name)| !nodes.contains_key(name))
+            && self.present_node(holder).is_none()
+    }
+
+    fn present_node(&self, holder: &Holder) -> Option<&NodeName> {
+        let (id, vm, _) = self.vms.iter().find(|(id, ..)| **id == holder.vm)?;
+        Some(self.node_of(id, vm)?.0)
     }
 
     /// A warning, if the asking VM is a member of a control plane that cannot keep a majority.
@@ -240,13 +260,7 @@ impl Census<'_> {
         };
         let ours: BTreeSet<_> = holders
             .iter()
-            .filter_map(|holder| {
-                let by_vm = || {
-                    let (id, vm, _) = self.vms.iter().find(|(id, ..)| **id == holder.vm)?;
-                    Some(self.node_of(id, vm)?.0)
-                };
-                holder.node.as_ref().or_else(by_vm)
-            })
+            .filter_map(|holder| holder.node.as_ref().or_else(|| self.present_node(holder)))
             .collect();
         let down_vms = self.nodes_of_down_vms();
         let down = nodes.iter().filter(|(name, node)| {
@@ -254,9 +268,9 @@ impl Census<'_> {
                 && !ours.contains(name)
                 && Some(*name) != self.asking.node
         });
-        // A cloud provider deletes the Node of a VM that is down. It is still one of the guest's.
-        let deleted = ours.iter().filter(|name| !nodes.contains_key(name)).count();
-        (nodes.len() + deleted, down.count())
+        let deleted = holders.iter().filter(|holder| self.node_is_deleted(holder));
+        let deleted: BTreeSet<_> = deleted.map(|holder| &holder.vm).collect();
+        (nodes.len() + deleted.len(), down.count())
     }
 
     /// A Node stays Ready for the better part of a minute after its VM has stopped.

@@ -30,11 +30,15 @@ impl Clock {
     }
 
     pub fn passed(&self, time: Timestamp) -> bool {
+        self.wake_at(time);
+        time <= self.now
+    }
+
+    pub fn wake_at(&self, time: Timestamp) {
         if time > self.now {
             self.wake
                 .set(Some(self.wake.get().map_or(time, |wake| wake.min(time))));
         }
-        time <= self.now
     }
 
     pub fn wake(&self) -> Option<Timestamp> {

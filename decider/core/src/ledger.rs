@@ -83,6 +83,13 @@ impl Entry {
     pub fn is_spent(&self) -> bool {
         self.versions().all(Record::is_spent)
     }
+
+    /// When it ended, if it is spent and nothing of it is left to write.
+    fn spent_since(&self) -> Option<Timestamp> {
+        let status = &self.base.status;
+        (self.is_spent() && self.next.is_none())
+            .then(|| status.finished_at.unwrap_or(status.phase_since))
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -152,24 +159,16 @@ impl Ledger {
         })
     }
 
-    /// Once the replacement `id` has ended, puts the records that were kept for it back in line.
-    pub fn release_claims(&mut self, id: &EvacuationId) {
-        let Some(ended) = self
-            .get(id)
-            .filter(|entry| entry.is_spent() && entry.replaces())
-        else {
-            return;
-        };
-        let kept = self
-            .of_guest(&ended.base.spec.guest)
-            .filter(|entry| entry.replaces());
-        for id in kept.map(|entry| entry.base.id.clone()).collect::<Vec<_>>() {
-            self.edit(&id, |_| ());
-        }
-    }
-
     pub fn insert(&mut self, entry: Entry) {
         self.index(&entry, true);
+        if entry.is_spent() && entry.replaces() {
+            // The records that guarded a claim against this one go back in line to expire.
+            for id in self.by_guest.get(&entry.base.spec.guest) {
+                if let Some(kept) = self.entries.get(id).filter(|kept| kept.replaces()) {
+                    self.spent.set(id, kept.spent_since());
+                }
+            }
+        }
         self.entries.insert(entry.base.id.clone(), entry);
     }
 
@@ -192,8 +191,8 @@ impl Ledger {
 
     fn index(&mut self, entry: &Entry, present: bool) {
         let Record { id, spec, status } = entry.latest();
-        let spent = entry.is_spent() && entry.next.is_none();
-        let live = present && !spent;
+        let spent_since = entry.spent_since();
+        let live = present && spent_since.is_none();
         self.by_vm.set(&spec.vm(), id, present);
         self.by_guest.set(&spec.guest, id, present);
         self.live_by_guest.set(&spec.guest, id, live);
@@ -203,7 +202,6 @@ impl Ledger {
         }
         self.queued
             .set(&spec.host(), id, present && status.phase == Phase::Queued);
-        let ended = status.finished_at.unwrap_or(status.phase_since);
-        self.spent.set(id, (present && spent).then_some(ended));
+        self.spent.set(id, spent_since.filter(|_| present));
     }
 }

@@ -44,7 +44,7 @@ const MUTANTS: &[Mutant] = &[
     (Delete, "any report counts as drained", "step/drain.rs",
         "report.outcome == Outcome::Done", "true"),
     (Delete, "Hold is taken for Force", "step/drain.rs",
-        "self.rules.on_drain_timeout == OnDrainTimeout::Force", "true"),
+        "self.core.forces(&self.record)", "true"),
     (Delete, "a VMI without a VM is deleted", "step/scene.rs",
         "vm.owner == Owner::None", "false"),
     (Identity, "a node is found by a host's name", "matching.rs",

@@ -10,7 +10,6 @@ use crate::{
     fleet::Guest,
     ledger::Entry,
     matching::find_node,
-    policy::OnDrainTimeout,
     record::{InheritedCordon, Phase, Record},
     view::{Cordon, Node, Owner},
 };
@@ -114,11 +113,6 @@ impl Core {
             }
         }
         (notice.is_some() || node.announced).then(|| command(teller, NodeIntent::Announce, notice))
-    }
-
-    fn forces(&self, record: &Record) -> bool {
-        record.status.is_forced()
-            || self.rules(&record.spec.guest).on_drain_timeout == OnDrainTimeout::Force
     }
 
     /// How a record wants its node kept cordoned, if it does.

@@ -8,7 +8,7 @@ use super::{Control, Core};
 use crate::{
     EvacuationId, GuestId, HostId, InfraName, VmId,
     machine::{Fence, MachineId},
-    policy::{Mode, Policy, Rules},
+    policy::{Mode, OnDrainTimeout, Policy, Rules},
     record::{Order, Reason, Record, Spec, VmiRef},
     view::Vm,
 };
@@ -209,6 +209,12 @@ impl Core {
             (rules.unfenced == Mode::Observe && !spec.machine().is_none_or(fenced))
                 .then_some(Reason::Unfenced)
         }
+    }
+
+    /// Whether the VMI is deleted when the drain window ends, drained or not.
+    pub(crate) fn forces(&self, record: &Record) -> bool {
+        record.status.is_forced()
+            || self.rules(&record.spec.guest).on_drain_timeout == OnDrainTimeout::Force
     }
 
     /// Whether Cluster API has had its say about a VM, or has had the time to.

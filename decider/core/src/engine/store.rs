@@ -140,7 +140,6 @@ impl Core {
     }
 
     pub(super) fn touch_record(&mut self, id: &EvacuationId) {
-        self.ledger.release_claims(id);
         if let Some(spec) = self.ledger.get(id).map(|entry| entry.base.spec.clone()) {
             self.dirty.vms.insert(spec.vm());
             self.touch_guest(&spec.guest);

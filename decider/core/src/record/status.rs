@@ -57,7 +57,7 @@ pub struct Status {
     /// When the tenant was first told of the restart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub announced_at: Option<Timestamp>,
-    /// The earliest time that the notice period, a hold, schedules and freezes allow the drain.
+    /// The earliest time that the notice period, schedules and freezes allow the drain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earliest_start: Option<Timestamp>,
     /// The latest time of the restart, as the tenant is told it.

@@ -9,7 +9,6 @@ use crate::{
     command::{Action, NodeIntent, Target},
     machine::Remediation,
     matching::{Match, find_node},
-    policy::OnDrainTimeout,
     record::{DrainProgress, FallbackCause, Phase, Reason},
     view::{Outcome, Report, Vm, Vmi},
 };
@@ -94,9 +93,7 @@ impl<'a> Step<'a> {
         let (reason, message) = self.not_drained(vm, report);
         if !expired || matches!(self.sight(), Sight::Awaited(_)) {
             wait(reason, message)
-        } else if self.rules.on_drain_timeout == OnDrainTimeout::Force
-            || self.record.status.is_forced()
-        {
+        } else if self.core.forces(&self.record) {
             self.begin_restart(vm, vmi, &format!("the drain window ran out ({message})"))
         } else {
             alert(

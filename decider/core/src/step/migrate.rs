@@ -35,24 +35,26 @@ impl Step<'_> {
         ))
     }
 
+    fn stop_if_observed(&mut self) -> Option<Next> {
+        let reason = self.only_observed()?;
+        Some(self.enter(
+            Phase::Waiting,
+            None,
+            reason,
+            "it is only observed from here on",
+        ))
+    }
+
     pub(super) fn queued(&mut self, vm: &Vm, vmi: &Vmi) -> Next {
-        if let Some(reason) = self.only_observed() {
-            return self.enter(
-                Phase::Waiting,
-                None,
-                reason,
-                "it is only observed from here on",
-            );
+        if let Some(next) = self.stop_if_observed() {
+            return next;
         }
         if let Some(next) = self.unless_migratable(vmi) {
             return next;
         }
-        if let Some(order) = self.core.pause(&self.vm_id.infra) {
+        if let Some(paused) = self.paused() {
             self.set_deadline(None);
-            return wait(
-                Reason::Paused,
-                format!("{} paused this infra cluster: {}", order.by, order.reason),
-            );
+            return paused;
         }
         // A migration that is under way has its slot, or its place in KubeVirt's own line.
         if self.has_turn || vm.unfinished_migrations().next().is_some() || self.line_has_stalled() {
@@ -109,6 +111,13 @@ impl Step<'_> {
             return self.follow(started, vmi);
         }
         let own = vm.migration(&name);
+        // No VMIM is created while it is observed, so its window would run out untried.
+        if own.is_none()
+            && !vmi.migrating
+            && let Some(next) = self.stop_if_observed()
+        {
+            return next;
+        }
         let report = self.report(
             &Target::Vm(self.vm_id.clone()),
             |action| matches!(action, Action::Vm(command) if command.intent == VmIntent::Migrate),

@@ -163,16 +163,19 @@ impl<'a> Step<'a> {
         ))
     }
 
+    pub(super) fn paused(&self) -> Option<Next> {
+        let order = self.core.pause(&self.vm_id.infra)?;
+        let message = format!("{} paused this infra cluster: {}", order.by, order.reason);
+        Some(wait(Reason::Paused, message))
+    }
+
     /// What keeps a fallback from going on at all, whatever its guest looks like.
     pub(super) fn bar_to_fallback(&self) -> Option<Next> {
         if self.record.status.is_forced() {
             return None;
         }
-        if let Some(order) = self.core.pause(&self.vm_id.infra) {
-            return Some(wait(
-                Reason::Paused,
-                format!("{} paused this infra cluster: {}", order.by, order.reason),
-            ));
+        if let Some(paused) = self.paused() {
+            return Some(paused);
         }
         if let Some(problem) = &self.rules.invalid {
             return Some(alert(Reason::PolicyInvalid, problem));

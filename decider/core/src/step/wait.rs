@@ -169,7 +169,10 @@ impl Step<'_> {
                 ),
             )
         };
-        self.clock.passed(until);
+        // The earliest start may come during a hold, and is then no longer shown.
+        for time in status.earliest_start.into_iter().chain([until]) {
+            self.clock.wake_at(time);
+        }
         self.set_deadline(Some(until));
         Some(next)
     }

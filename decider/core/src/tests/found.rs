@@ -100,3 +100,54 @@ fn a_mark_that_the_descheduler_set_again_unseen_restarts_nothing() {
     b.wait("1h");
     assert_eq!(b.state("a"), "Waiting/HostNotCordoned");
 }
+
+#[test]
+fn a_vm_that_is_back_is_not_taken_down_again_on_its_old_slot() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1, "settle": "1h", "timeouts": patient()}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.restart("a");
+    b.wait("1s");
+    assert_eq!(b.state("a"), "Restarting/Settling");
+    b.order("b", OrderKind::Force).unwrap();
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Waiting/Budget");
+}
+
+#[test]
+fn a_vm_whose_node_has_not_registered_again_needs_no_second_slot() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "timeouts": patient()}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.tell(Input::GuestUpdate(guest_of("a"), vec![("a".into(), None)]));
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Draining/NodeNotFound");
+}
+
+#[test]
+fn a_migration_that_observing_kept_from_being_created_has_not_run_out_of_time() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.mark(&["a"]);
+    let observe = policy("test", json!({"mode": "Observe"}));
+    b.tell(Input::Policies(vec![observe]));
+    b.wait("1h");
+    b.tell(Input::Policies(Vec::new()));
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+    assert_eq!(b.status("a").deadline(), Some(b.now + span("10m")));
+}
+
+#[test]
+fn a_freeze_that_ends_during_a_hold_is_no_longer_shown() {
+    let freeze = json!({"from": "2026-01-05T11:00", "to": "2026-01-05T12:10"});
+    let mut b = Bench::new(json!({"freezes": [freeze]}));
+    b.add("h", &["a"], stuck);
+    b.node("a", |node| node.held = true);
+    b.mark(&["a"]);
+    assert!(b.status("a").earliest_start.is_some());
+    b.wait("20m");
+    assert_eq!(b.state("a"), "Waiting/Held");
+    assert_eq!(b.status("a").earliest_start, None);
+}

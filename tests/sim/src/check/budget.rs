@@ -30,9 +30,17 @@ impl Checker {
     }
 }
 
+/// How many VMs the records are about.
+pub fn vms<'a>(records: impl Iterator<Item = &'a Record>) -> usize {
+    records
+        .map(|it| it.spec.vm())
+        .collect::<BTreeSet<_>>()
+        .len()
+}
+
 impl<'a> Case<'a> {
-    /// The guest's other evacuations that hold a slot, one for each VM.
-    pub fn holders(&self, records: impl Iterator<Item = &'a Record>) -> BTreeMap<VmId, &'a Record> {
+    /// The guest's other evacuations that hold a slot. A VM may have several.
+    pub fn holders(&self, records: impl Iterator<Item = &'a Record>) -> Vec<&'a Record> {
         let (own, guest) = (self.record, &self.record.spec.guest);
         let holders = records.filter(|it| {
             it.id != own.id
@@ -41,7 +49,7 @@ impl<'a> Case<'a> {
                 && it.status.ordered(OrderKind::Release).is_none()
                 && self.terms.admits(guest, &it.spec.vm())
         });
-        holders.map(|record| (record.spec.vm(), record)).collect()
+        holders.collect()
     }
 
     pub fn check_slot(
@@ -50,13 +58,20 @@ impl<'a> Case<'a> {
         beside: &[&'a Record],
     ) -> Result<Slot, Violation> {
         let (id, status) = (&self.record.id, &self.record.status);
-        let mut holders = self.holders(beside.iter().copied());
-        let counted = holders.remove(&self.record.spec.vm()).is_some();
+        let (own, holders): (Vec<_>, Vec<_>) = (self.holders(beside.iter().copied()).into_iter())
+            .partition(|it| it.spec.vm() == self.record.spec.vm());
+        let name = |status: &'a Status| status.node.as_ref().map(|node| &node.name);
+        let is_deleted = |it: &&'a Record| {
+            let named = self.nodes().zip(name(&it.status));
+            named.is_some_and(|(nodes, name)| !nodes.contains_key(name))
+        };
+        let still_down = (!own.is_empty() && !self.vm().is_some_and(|vm| vm.is_up()))
+            || (self.node().is_none() && own.iter().any(is_deleted));
         if self.is_forced() {
             return Ok(Slot::Exempt);
         }
         self.check_quorum(&holders)?;
-        if counted || self.node().is_some_and(|node| !node.ready || node.cordoned) {
+        if still_down || self.node().is_some_and(|node| !node.ready || node.cordoned) {
             return Ok(Slot::Exempt);
         }
         let Some(nodes) = self.nodes().filter(|_| self.node().is_some()) else {
@@ -67,16 +82,18 @@ impl<'a> Case<'a> {
             );
             return Ok(Slot::Within(1));
         };
-        let name = |status: &'a Status| status.node.as_ref().map(|node| &node.name);
-        let ours: BTreeSet<_> = holders.values().filter_map(|it| name(&it.status)).collect();
+        let ours: BTreeSet<_> = holders.iter().filter_map(|it| name(&it.status)).collect();
         let others = nodes.iter().filter(|(it, node)| {
             (!node.ready || node.cordoned) && !ours.contains(it) && name(status) != Some(it)
         });
         // A holder without a node may be one of the others.
-        let down = holders.len() + others.count().saturating_sub(holders.len() - ours.len());
-        let deleted = (holders.values())
-            .filter(|it| name(&it.status).is_some_and(|name| !nodes.contains_key(name)));
-        let limit = self.terms.limit(nodes.len() + deleted.count());
+        let nameless = vms(holders
+            .iter()
+            .copied()
+            .filter(|it| it.status.node.is_none()));
+        let down = vms(holders.iter().copied()) + others.count().saturating_sub(nameless);
+        let deleted = vms(holders.iter().copied().filter(is_deleted));
+        let limit = self.terms.limit(nodes.len() + deleted);
         let stalled_since = before.and_then(|before| before.stalled_since);
         let stalled = self.has_passed(stalled_since.map(|it| it + span(self.terms.stall)));
         require!(
@@ -88,15 +105,20 @@ impl<'a> Case<'a> {
     }
 
     /// Members by the VMIs' labels. What only the Nodes say gives way after the `stall` time.
-    fn check_quorum(&self, holders: &BTreeMap<VmId, &Record>) -> Verdict {
+    fn check_quorum(&self, holders: &[&Record]) -> Verdict {
         let id = &self.record.id;
         if !self.vm().is_some_and(|vm| vm.control_plane) {
             return Ok(());
         }
-        let member = |vm| self.known.vms.get(vm).is_some_and(|vm| vm.control_plane);
+        let member = |it: &&Record| {
+            self.known
+                .vms
+                .get(&it.spec.vm())
+                .is_some_and(|vm| vm.control_plane)
+        };
         require!(
             Budget,
-            !holders.keys().any(member),
+            !holders.iter().any(member),
             "{id} is the second member to go"
         );
         require!(

@@ -306,17 +306,18 @@ impl Checker {
         store: &'a Store,
         writes: &[&'a Record],
     ) -> Vec<&'a Record> {
-        // Of what others have written, the leader knows only what its watch has shown.
+        // Of what others have written, the leader knows only what its watch has shown. Of its own
+        // writes it knows once they are answered, and until then the earlier version counts too.
         let trusted = |id| !self.lease_failed && !self.is_tampered(id);
         let stored = store.records().filter(|record| trusted(&record.id));
-        let believed = core.active_records().filter(|record| !trusted(&record.id));
+
         let pending = self.pending.iter().filter(|it| {
             let id = &it.record.id;
             it.term == term && trusted(id) && it.version == store.version_of(id)
         });
         let pending = pending.map(|it| &*it.record);
         let all = stored
-            .chain(believed)
+            .chain(core.active_records())
             .chain(pending)
             .chain(writes.iter().copied());
         all.filter(|record| record.is_active()).collect()

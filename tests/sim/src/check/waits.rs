@@ -12,7 +12,7 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use super::{Case, Checker, Rule, Verdict, Violation, require};
+use super::{Case, Checker, Rule, Verdict, Violation, budget::vms, require};
 use crate::{agenda::span, store::Store, story, terms::INFRAS};
 
 impl Checker {
@@ -101,9 +101,10 @@ impl<'a> Case<'a> {
             );
         }
         let holders = self.holders(store.records());
+        let holding = vms(holders.iter().copied());
         let behind_own_guest = match (phase, reason, status.deadline()) {
-            (Phase::Waiting, Reason::Budget, None) => self.budget_may_be_full(holders.len()),
-            (Phase::Waiting, Reason::Held, None) => holders.values().any(|it| is_held(it)),
+            (Phase::Waiting, Reason::Budget, None) => self.budget_may_be_full(holding),
+            (Phase::Waiting, Reason::Held, None) => holders.iter().any(|it| is_held(it)),
             (Phase::Waiting, Reason::Quorum, None) if !status.alert => !holders.is_empty(),
             (Phase::Queued, Reason::MigrationSlot, _) => {
                 self.slots_are_full(store.records(), false)
@@ -128,14 +129,14 @@ impl<'a> Case<'a> {
             bounded,
             "{id} lets its tenant hold the host for {reason}"
         );
-        let pinned = holders.values().filter(|it| {
+        let pinned = holders.iter().copied().filter(|it| {
             it.status.pinned
                 && it.spec.host() == self.record.spec.host()
                 && it.status.restart.iter().all(|it| it.back_at.is_none())
                 && self.host_cordoned() == Some(true)
         });
-        let pinned = pinned.count();
-        let size = self.nodes().map_or(0, |nodes| nodes.len()) + holders.len();
+        let pinned = vms(pinned);
+        let size = self.nodes().map_or(0, |nodes| nodes.len()) + holding;
         let deadlock = reason == Reason::Budget && pinned >= self.terms.limit(size);
         require!(
             Reasons,
