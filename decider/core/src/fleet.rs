@@ -73,6 +73,8 @@ pub(crate) struct Fleet {
     pub vms: BTreeMap<VmId, Vm>,
     /// VMs whose mark was first seen in a snapshot, and so may be of any age.
     pub found_marks: BTreeSet<VmId>,
+    /// When each VM was last seen to change its VMI.
+    renewed_at: BTreeMap<VmId, Timestamp>,
     pub vms_by_host: Index<HostId, VmId>,
     /// By the guest that their labels claim, granted or not.
     pub vms_by_guest: Index<GuestId, VmId>,
@@ -96,6 +98,7 @@ impl Fleet {
             guests: BTreeMap::new(),
             vms: BTreeMap::new(),
             found_marks: BTreeSet::new(),
+            renewed_at: BTreeMap::new(),
             vms_by_host: Index::default(),
             vms_by_guest: Index::default(),
             vms_by_machine: Index::default(),
@@ -154,9 +157,29 @@ impl Fleet {
             .take_while(move |(id, _)| id.infra == *infra)
     }
 
+    /// A time since which the VM has certainly had its present VMI.
+    pub fn has_vmi_since(&self, id: &VmId) -> Timestamp {
+        let in_view = self.infra_presence(&id.infra).since;
+        self.renewed_at
+            .get(id)
+            .map_or(in_view, |at| in_view.max(*at))
+    }
+
     /// Replaces a VM, and returns what it was.
-    pub fn set_vm(&mut self, id: &VmId, vm: Option<Vm>, in_snapshot: bool) -> Option<Vm> {
+    pub fn set_vm(
+        &mut self,
+        id: &VmId,
+        vm: Option<Vm>,
+        in_snapshot: bool,
+        now: Timestamp,
+    ) -> Option<Vm> {
         let old = self.vms.remove(id);
+        let uid = |vm: &Option<Vm>| Some(vm.as_ref()?.vmi.as_ref()?.uid.clone());
+        if vm.is_none() {
+            self.renewed_at.remove(id);
+        } else if !in_snapshot && uid(&vm) != uid(&old) {
+            self.renewed_at.insert(id.clone(), now);
+        }
         let mark = |vm: &Option<Vm>| {
             let vmi = vm.as_ref()?.vmi.as_ref()?;
             Some((vmi.uid.clone(), vmi.mark.clone()?))

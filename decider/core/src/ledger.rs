@@ -84,11 +84,15 @@ impl Entry {
         self.versions().all(Record::is_spent)
     }
 
-    /// When it ended, if it is spent and nothing of it is left to write.
+    /// When it ended or was last written, if it is spent and nothing of it is left to write.
     fn spent_since(&self) -> Option<Timestamp> {
         let status = &self.base.status;
-        (self.is_spent() && self.next.is_none())
-            .then(|| status.finished_at.unwrap_or(status.phase_since))
+        (self.is_spent() && self.next.is_none()).then(|| {
+            status
+                .finished_at
+                .unwrap_or(status.phase_since)
+                .max(self.written_at)
+        })
     }
 }
 

@@ -66,6 +66,11 @@ impl Vm {
             .is_some_and(|vmi| vmi.ready && vmi.is_live())
     }
 
+    /// It is up, with another VMI than `old`.
+    pub(crate) fn runs_another_than(&self, old: &VmiUid) -> bool {
+        self.is_up() && self.vmi.as_ref().is_some_and(|vmi| vmi.uid != *old)
+    }
+
     pub fn needs_new_machine(&self) -> bool {
         self.way_back
             .as_ref()

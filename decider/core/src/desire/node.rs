@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use jiff::SignedDuration;
+
 use super::{agreed, notice::notice};
 use crate::{
     Core, GuestId, NodeName,
@@ -13,6 +15,9 @@ use crate::{
     record::{InheritedCordon, Phase, Record},
     view::{Cordon, Node, Owner},
 };
+
+/// A Node stays Ready for 50 s after its kubelet has stopped, and in a tuned cluster for some minutes.
+const STALE_READY: SignedDuration = SignedDuration::from_mins(5);
 
 impl Core {
     /// The commands for a guest's nodes. A node that is left out has none.
@@ -200,6 +205,13 @@ impl Core {
             .vmi
             .as_ref()
             .is_some_and(|vmi| vmi.uid == cordon.vmi && vmi.is_live());
-        self.fleet.infra_presence(&vm_id.infra).synced && (untouched || vm.owner != Owner::Active)
+        // Someone else may have restarted the VM before the cordon, which then holds the new boot.
+        let outlived = || {
+            node.ready
+                && vm.is_up()
+                && clock.passed(after(self.fleet.has_vmi_since(vm_id), STALE_READY))
+        };
+        self.fleet.infra_presence(&vm_id.infra).synced
+            && (untouched || vm.owner != Owner::Active || outlived())
     }
 }

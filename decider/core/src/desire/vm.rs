@@ -5,7 +5,8 @@ use super::agreed;
 use crate::{
     Core, VmId,
     command::{Action, Command, VmCommand, VmIntent},
-    record::{Phase, Record},
+    ledger::Entry,
+    record::{Phase, Record, Spec},
     view::{MigrationState, Vm},
 };
 
@@ -29,9 +30,14 @@ impl Core {
             VmIntent::Withdraw => 2,
             VmIntent::Confirm | VmIntent::Restart { .. } => 3,
         };
-        let Some((intent, record)) =
-            wishes.max_by_key(|(intent, record)| (urgency(intent), record.spec.attempt))
-        else {
+        let wish = wishes.max_by_key(|(intent, record)| (urgency(intent), record.spec.attempt));
+        let can_wait = wish
+            .as_ref()
+            .is_none_or(|(intent, _)| urgency(intent) < urgency(&VmIntent::Withdraw));
+        if can_wait && let Some(command) = self.stray_migration_command(id, vm) {
+            return Some(command);
+        }
+        let Some((intent, record)) = wish else {
             return self.wrong_mark_command(id, vm);
         };
         let command = VmCommand {
@@ -98,6 +104,30 @@ impl Core {
             })
     }
 
+    /// A VMIM whose record has expired or was destroyed is withdrawn, unless another may still use it.
+    fn stray_migration_command(&self, id: &VmId, vm: &Vm) -> Option<Command> {
+        let stray = self.stray_migration(id, vm)?;
+        let vmi = vm.vmi.as_ref().filter(|vmi| !vmi.post_copy)?;
+        let mut records = self.ledger.of_vm(id).flat_map(Entry::versions);
+        let wanted = records.any(|record| record.is_active() && record.status.fallback.is_none());
+        let acting = self
+            .spec_if_marked(id, vm)
+            .is_none_or(|spec| self.may_act(&spec));
+        (acting && !wanted).then_some(Command {
+            evacuation: None,
+            action: Action::Vm(VmCommand {
+                intent: VmIntent::Withdraw,
+                vmi: vmi.uid.clone(),
+                host: vmi.host.clone()?,
+                migration: Some(stray.name.clone()),
+            }),
+        })
+    }
+
+    fn may_act(&self, spec: &Spec) -> bool {
+        self.machine_is_in_view(spec.machine().as_ref()) && self.only_observed(spec).is_none()
+    }
+
     /// A mark that names another host than the VMI's would block every drain of its real host.
     fn wrong_mark_command(&self, id: &VmId, vm: &Vm) -> Option<Command> {
         let spec = self.spec_for(id, vm)?;
@@ -107,9 +137,7 @@ impl Core {
             .mark
             .clone()
             .filter(|mark| *mark != spec.host)?;
-        let acting =
-            self.machine_is_in_view(spec.machine().as_ref()) && self.only_observed(&spec).is_none();
-        (acting && !self.is_covered(&spec)).then_some(Command {
+        (self.may_act(&spec) && !self.is_covered(&spec)).then_some(Command {
             evacuation: None,
             action: Action::Vm(VmCommand {
                 intent: VmIntent::ClearMark { mark },

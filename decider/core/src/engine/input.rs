@@ -179,7 +179,7 @@ impl Core {
             self.change_breaker(&id.infra, |breaker| breaker.reset(at.min(now)));
         }
         let guest = vm.as_ref().and_then(|vm| vm.guest.clone());
-        let old = self.fleet.set_vm(id, vm, in_snapshot);
+        let old = self.fleet.set_vm(id, vm, in_snapshot, now);
         for guest in guest.into_iter().chain(old.and_then(|vm| vm.guest)) {
             self.touch_guest(&guest);
         }
@@ -248,12 +248,11 @@ impl Core {
 
     pub(crate) fn touch_everything(&mut self) {
         self.touch_records(None);
-        let marked = self
-            .fleet
-            .vms
-            .iter()
-            .filter(|(_, vm)| vm.vmi.as_ref().is_some_and(|vmi| vmi.mark.is_some()));
-        self.dirty.vms.extend(marked.map(|(id, _)| id.clone()));
+        let leaving = self.fleet.vms.iter().filter(|(_, vm)| {
+            vm.vmi.as_ref().is_some_and(|vmi| vmi.mark.is_some())
+                || vm.unfinished_migrations().next().is_some()
+        });
+        self.dirty.vms.extend(leaving.map(|(id, _)| id.clone()));
         self.dirty.nodes.extend(self.fleet.guests.keys().cloned());
     }
 }

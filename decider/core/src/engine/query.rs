@@ -9,8 +9,8 @@ use crate::{
     EvacuationId, GuestId, HostId, InfraName, VmId,
     machine::{Fence, MachineId},
     policy::{Mode, OnDrainTimeout, Policy, Rules},
-    record::{Order, Reason, Record, Spec, VmiRef},
-    view::Vm,
+    record::{Order, Reason, Record, Spec, VmiRef, is_our_migration},
+    view::{Migration, Vm},
 };
 
 /// What is on a host.
@@ -256,6 +256,17 @@ impl Core {
             attempt: latest.map_or(1, |attempt| attempt.saturating_add(1)),
             machine: vm.capk_machine.clone(),
         })
+    }
+
+    /// An unfinished VMIM of ours that no stored record names.
+    pub(crate) fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration> {
+        let named = |name: &String| {
+            self.ledger
+                .of_vm(id)
+                .any(|entry| entry.base.status.migration.as_ref() == Some(name))
+        };
+        vm.unfinished_migrations()
+            .find(|it| is_our_migration(&it.name) && !it.withdrawn && !named(&it.name))
     }
 
     /// A record already stands for this VMI's mark.

@@ -34,6 +34,7 @@ impl Core {
                 }
             }
         }
+        let expired = self.expire(now);
         let mut decided = BTreeSet::new();
         loop {
             let vms = self.take_dirty_vms();
@@ -64,7 +65,6 @@ impl Core {
             let command = self.machine_command(&machine);
             self.commands.set(Target::Machine(machine), command);
         }
-        let expired = self.expire(now);
         let next_expiry = self
             .ledger
             .spent
@@ -303,6 +303,7 @@ impl Core {
             && let Some(id) = self.ledger.spent.pop()
         {
             if !self.ledger.guards_a_claim(&id) {
+                self.touch_record(&id);
                 self.ledger.remove(&id);
                 expired.push(id);
             }

@@ -76,7 +76,11 @@ impl Core {
             return;
         };
         let known = &entry.base.status;
-        if from_deposed && (status.epoch, status.revision) != (known.epoch, known.revision) {
+        // A name is used again once its record has been forgotten, and its echoes may outlast that.
+        let namesake = status.started_at != known.started_at;
+        if namesake
+            || (from_deposed && (status.epoch, status.revision) != (known.epoch, known.revision))
+        {
             self.rewrite(&record.id);
         } else if status.revision >= known.revision && record != entry.base {
             self.adopt(record);
@@ -142,6 +146,7 @@ impl Core {
     pub(super) fn touch_record(&mut self, id: &EvacuationId) {
         if let Some(spec) = self.ledger.get(id).map(|entry| entry.base.spec.clone()) {
             self.dirty.vms.insert(spec.vm());
+            self.dirty.machines.extend(spec.machine());
             self.touch_guest(&spec.guest);
         }
     }

@@ -17,8 +17,15 @@ use crate::{
     EvacuationId, GuestId, HostId, HostName, InfraName, VmId, VmiUid, digest, machine::MachineId,
 };
 
-/// Our VMIMs start with this.
-pub(crate) const MIGRATION_PREFIX: &str = "decant-";
+/// Our VMIMs are named by this prefix and so many hex digits.
+const MIGRATION_PREFIX: &str = "decant-";
+const MIGRATION_DIGITS: usize = 16;
+
+pub(crate) fn is_our_migration(name: &str) -> bool {
+    name.strip_prefix(MIGRATION_PREFIX).is_some_and(|digits| {
+        digits.len() == MIGRATION_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -124,7 +131,7 @@ impl Record {
     /// The name for this evacuation's VMIM. The start time is part of it because KubeVirt keeps
     /// finished VMIMs for longer than we may keep the records that count the attempts.
     pub(crate) fn migration_name(&self) -> String {
-        format!("{MIGRATION_PREFIX}{}", &self.trace_id()[..16])
+        format!("{MIGRATION_PREFIX}{}", &self.trace_id()[..MIGRATION_DIGITS])
     }
 
     /// The W3C trace ID, which any leader derives alike.

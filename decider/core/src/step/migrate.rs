@@ -4,7 +4,7 @@ use super::{Next, POST_COPY, Step, alert, wait};
 use crate::{
     clock::after,
     command::{Action, Target, VmIntent},
-    record::{FallbackCause, MIGRATION_PREFIX, Phase, Reason},
+    record::{FallbackCause, Phase, Reason},
     view::{Migration, MigrationState, Outcome, Vm, Vmi},
 };
 
@@ -78,15 +78,7 @@ impl Step<'_> {
 
     pub(super) fn submit(&mut self, vm: &Vm) -> Next {
         // If a record was deleted by hand, its VMIM is still ours to withdraw.
-        let claimed = |name: &String| {
-            self.core
-                .ledger
-                .of_vm(&self.vm_id)
-                .any(|entry| entry.base.status.migration.as_ref() == Some(name))
-        };
-        let stray = vm.unfinished_migrations().find(|it| {
-            it.name.starts_with(MIGRATION_PREFIX) && !it.withdrawn && !claimed(&it.name)
-        });
+        let stray = self.core.stray_migration(&self.vm_id, vm);
         let name = stray.map_or_else(|| self.record.migration_name(), |stray| stray.name.clone());
         let message = format!(
             "migration {} has not started",

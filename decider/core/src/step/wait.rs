@@ -255,8 +255,14 @@ impl Step<'_> {
             .map(|record| {
                 let (status, vm, host) = (&record.status, record.spec.vm(), record.spec.host());
                 let restart = status.restart.as_ref();
+                let has_booted = core
+                    .fleet
+                    .vms
+                    .get(&vm)
+                    .is_some_and(|vm| vm.runs_another_than(&record.spec.vmi.uid));
                 let stuck = status.pinned
                     && restart.is_none_or(|restart| restart.back_at.is_none())
+                    && !has_booted
                     && core.fleet.is_cordoned(&host) == Some(true);
                 Holder {
                     control_plane: status.node.as_ref().is_some_and(|node| node.control_plane)

@@ -151,3 +151,71 @@ fn a_freeze_that_ends_during_a_hold_is_no_longer_shown() {
     assert_eq!(b.state("a"), "Waiting/Held");
     assert_eq!(b.status("a").earliest_start, None);
 }
+
+#[test]
+fn a_cordon_set_after_an_unseen_reboot_is_lifted_once_ready_cannot_be_stale() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    b.mark(&["a"]);
+    let Some(NodeIntent::Drain(cordon, _)) = b.node_intent("a") else {
+        panic!()
+    };
+    b.node("a", |node| {
+        (node.cordoned, node.cordon) = (true, Some(cordon))
+    });
+    b.wait("9m");
+    b.new_vmi("a");
+    assert_eq!(b.state("a"), "Gone/VmRemoved");
+    b.wait("4m");
+    assert_eq!(b.node_intent("a"), None);
+    b.wait("1m");
+    assert_eq!(b.node_intent("a"), Some(NodeIntent::Release));
+}
+
+#[test]
+fn a_vmim_of_ours_that_no_record_names_is_withdrawn_unless_the_vm_is_only_observed() {
+    for (mode, name, intent) in [
+        ("Act", "decant-0123456789abcdef", Some(VmIntent::Withdraw)),
+        ("Act", "decant-by-hand", None),
+        ("Observe", "decant-0123456789abcdef", None),
+    ] {
+        let mut b = Bench::new(json!({"mode": mode}));
+        b.add("h", &["a"], |vm| {
+            vm.migrations = vec![Migration {
+                name: name.to_owned(),
+                state: MigrationState::Pending,
+                withdrawn: false,
+                message: String::new(),
+                ended: None,
+            }];
+        });
+        assert_eq!(b.vm_intent("a"), intent, "{mode} {name}");
+    }
+}
+
+#[test]
+fn a_late_echo_of_an_earlier_record_with_the_same_name_is_not_taken_for_an_edit() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.mark(&["a"]);
+    b.migration("a", MigrationState::Succeeded);
+    let earlier = b.record("a").clone();
+    b.tell(Input::RecordLost(earlier.id.clone()));
+    b.mark(&["a"]);
+    assert_eq!(b.record("a").id, earlier.id);
+    b.tell(Input::Record(Box::new(earlier)));
+    assert_eq!(b.core.records().count(), 1);
+    assert_eq!(b.state("a"), "Submitted/MigrationPending");
+}
+
+#[test]
+fn a_pinned_vm_that_is_running_again_is_no_deadlock() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], pinned);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    assert_eq!(b.state("b"), "Waiting/Deadlock");
+    b.new_vmi("a");
+    b.wait("1s");
+    assert_eq!(b.state("b"), "Waiting/Budget");
+}

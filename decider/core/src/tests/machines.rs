@@ -1,5 +1,5 @@
 use super::*;
-use crate::machine::{Fence, Machine, MachineId, Remediation};
+use crate::machine::{Fence, Machine, MachineCommand, MachineId, Remediation};
 
 fn machine_id() -> MachineId {
     MachineId {
@@ -114,4 +114,23 @@ fn a_finished_replacement_is_kept_while_another_could_claim_its_successor() {
     bench.vmi("a", |vmi| vmi.host = Some("other".into()));
     bench.wait("8d");
     assert!(bench.core.record(&"earlier".into()).is_none());
+}
+
+#[test]
+fn remediation_is_allowed_again_if_the_record_is_deleted_just_as_it_ends() {
+    let mut bench = bench(json!({}), stuck);
+    let mut machine = bench.core.fleet.machines[&machine_id()].clone();
+    machine.remediation = Remediation::SkippedByUs;
+    bench.tell(Input::Machine(machine_id(), Some(machine)));
+    bench.store_works = false;
+    bench.new_vmi("a");
+    let id = bench.unanswered.pop().unwrap().id;
+    let stored = Input::Written(id.clone(), Written::Stored);
+    bench.core.apply(stored, bench.now);
+    bench.tell(Input::RecordLost(id));
+    let issued = bench.core.commands.get(&Target::Machine(machine_id()));
+    assert_eq!(
+        issued.map(|issued| &issued.command.action),
+        Some(&Action::Machine(MachineCommand::AllowRemediation))
+    );
 }

@@ -188,7 +188,18 @@ impl<'a> Case<'a> {
             }
         }
         for record in records.filter(|record| record.status.phase.is_migration()) {
-            count(record.spec.vm(), record.spec.host == spec.host);
+            let vmi = self
+                .known
+                .vms
+                .get(&record.spec.vm())
+                .and_then(|vm| vm.vmi.as_ref());
+            let stays = vmi.is_some_and(|vmi| {
+                vmi.uid == record.spec.vmi.uid && vmi.host.as_ref() == Some(&spec.host)
+            });
+            count(
+                record.spec.vm(),
+                record.spec.host == spec.host && (stays || !at_least),
+            );
         }
         let limits = self.known.limits[&spec.infra];
         busy.len() >= limits.per_cluster

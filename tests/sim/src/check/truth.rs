@@ -14,6 +14,13 @@ use crate::{
     world::{Node, Vm, World},
 };
 
+/// `old` has expired, and its name is used again before the store has deleted it.
+fn is_namesake(old: &Record, new: &Record) -> bool {
+    old.status
+        .finished_at
+        .is_some_and(|end| end < new.status.started_at)
+}
+
 impl Checker {
     /// A write replaces `old`. Whatever crashed or was retried, the stored versions form one line.
     pub fn storing(&mut self, old: Option<&Object>, new: &Rc<Record>, deposed: bool) {
@@ -21,7 +28,7 @@ impl Checker {
         let past = self.past(id);
         past.tampered |= deposed || lease_failed;
         past.versions.push(new.clone());
-        let Some(old) = old.filter(|_| !past.tampered) else {
+        let Some(old) = old.filter(|old| !past.tampered && !is_namesake(&old.record, new)) else {
             return;
         };
         let (old, new) = (&old.record.status, &new.status);
@@ -124,7 +131,7 @@ impl Checker {
         let verdict =
             vms.try_for_each(|(index, vm)| self.check_vm_at_rest(world, store, index, vm));
         self.note(verdict);
-        for (guest, _) in world.guests.iter().zip(served).filter(|(_, is)| **is) {
+        for (index, guest) in world.guests.iter().enumerate().filter(|it| served[it.0]) {
             let verdict = guest.nodes.iter().try_for_each(|(name, node)| {
                 let mut active = store.records().filter(|it| it.is_active());
                 let claimed = active.any(|it| {
@@ -135,7 +142,8 @@ impl Checker {
                 let down = vms.any(|(index, vm)| {
                     vm.node.as_ref() == Some(name) && vm.is_wanted() && !world.has_true_node(index)
                 });
-                let forged = guest.forged && name.as_str().starts_with("forged");
+                let forged = (guest.forged && name.as_str().starts_with("forged"))
+                    || (world.has_false_nodes(index) && !node.shown.ready);
                 require!(
                     Undo,
                     claimed || down || forged || node.shown.cordon.is_none(),
@@ -156,6 +164,8 @@ impl Checker {
         let id = &vm.id;
         let records = store.records().filter(|it| it.spec.vm() == *id);
         let active = records.clone().filter(|it| it.is_active());
+        let terms = &world.guests[vm.guest].terms;
+        let observed = terms.observe || (vm.machine_id.is_some() && !terms.acts_unfenced);
         for vmim in vm
             .vmims
             .iter()
@@ -163,17 +173,9 @@ impl Checker {
         {
             let names = |it: &Record| it.status.migration.as_ref() == Some(&vmim.name);
             let wanted = active.clone().any(|it| it.status.fallback.is_none());
-            let mut owners = self
-                .pasts
-                .values()
-                .filter(|it| it.versions.iter().any(|it| names(it)));
-            let ours = owners.any(|past| !past.forgotten);
-            require!(
-                Undo,
-                wanted || !ours || self.lease_failed,
-                "VMIM {} of {id} is left",
-                vmim.name
-            );
+            let ours =
+                vmim.name.starts_with("decant-") && (!observed || records.clone().any(names));
+            require!(Undo, wanted || !ours, "VMIM {} of {id} is left", vmim.name);
         }
         let shielded = vm
             .machine
@@ -203,10 +205,7 @@ impl Checker {
         {
             // The mark of a cancelled evacuation stays where it cannot or may not be cleared.
             let left = records.clone().any(|it| it.status.left_mark.is_some());
-            let terms = &world.guests[vm.guest].terms;
-            let may_stay = !world.infras[vm.infra].clears_marks
-                || terms.observe
-                || (vm.machine_id.is_some() && !terms.acts_unfenced);
+            let may_stay = !world.infras[vm.infra].clears_marks || observed;
             let covered = active.count() > 0 || (left && may_stay);
             require!(Ends, covered, "nobody sees to the mark of {id}");
         }

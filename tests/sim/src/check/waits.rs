@@ -130,7 +130,13 @@ impl<'a> Case<'a> {
             "{id} lets its tenant hold the host for {reason}"
         );
         let pinned = holders.iter().copied().filter(|it| {
+            let vm = self.known.vms.get(&it.spec.vm()).filter(|vm| vm.is_up());
+            let booted = vm
+                .and_then(|vm| vm.vmi.as_ref())
+                .is_some_and(|vmi| vmi.uid != it.spec.vmi.uid);
             it.status.pinned
+                && !booted
+                && it.spec.vm() != self.record.spec.vm()
                 && it.spec.host() == self.record.spec.host()
                 && it.status.restart.iter().all(|it| it.back_at.is_none())
                 && self.host_cordoned() == Some(true)

@@ -3,9 +3,13 @@
 use super::{Change, Event, World};
 use crate::agenda::{Agenda, MINUTE, Ms, SECOND, tell};
 
+/// A VMIM's name and the time of its creation, which together serve as its UID.
+pub type VmimId = (String, Ms);
+
 #[derive(Clone)]
 pub struct Vmim {
     pub name: String,
+    created: Ms,
     pub stage: Stage,
     pub withdrawn: bool,
     pub ended: Option<Ms>,
@@ -37,6 +41,10 @@ enum Fate {
 }
 
 impl Vmim {
+    pub fn id(&self) -> VmimId {
+        (self.name.clone(), self.created)
+    }
+
     pub fn is_finished(&self) -> bool {
         matches!(self.stage, Stage::Succeeded | Stage::Failed)
     }
@@ -61,6 +69,7 @@ impl World {
         tell!(agenda, "VMIM {name} of {} exists", self.vms[vm].id);
         self.vms[vm].vmims.push(Vmim {
             name,
+            created: agenda.now,
             stage: Stage::Pending,
             withdrawn: false,
             ended: None,
@@ -135,6 +144,7 @@ impl World {
             target,
             ..
         } = it.vmims[index];
+        let id = it.vmims[index].id();
         let post_copy = it.live().is_some_and(|vmi| vmi.post_copy);
         let (stage, delay) = match from {
             Stage::Succeeded | Stage::Failed => {
@@ -159,7 +169,7 @@ impl World {
         match (from, stage) {
             (Stage::Running, Stage::Running) => self.edit_vmi(vm, |vmi| vmi.post_copy = true),
             (_, Stage::Running) => self.edit_vmi(vm, |vmi| {
-                (vmi.migration, vmi.migrating) = (Some(name.to_owned()), true);
+                (vmi.migration, vmi.migrating) = (Some(id), true);
             }),
             (_, Stage::Moved) => {
                 self.edit_vmi(vm, |vmi| vmi.host = target);

@@ -17,7 +17,7 @@ use decant_core::{
     view::{self, MigrationLimits},
 };
 
-pub use self::migration::{Stage, Vmim};
+pub use self::migration::{Stage, Vmim, VmimId};
 use crate::{agenda::Agenda, terms::Terms};
 
 #[derive(Default)]
@@ -134,7 +134,7 @@ pub struct Vmi {
     /// Its operating system has shut down.
     pub finished: bool,
     /// The VMIM that its migrationState names, and whether that is still under way.
-    pub migration: Option<String>,
+    pub migration: Option<VmimId>,
     pub migrating: bool,
     pub post_copy: bool,
 }

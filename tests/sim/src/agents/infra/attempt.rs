@@ -159,7 +159,8 @@ impl Sim {
         else {
             return Outcome::Done;
         };
-        if (it.vmi.iter()).any(|vmi| vmi.post_copy && vmi.migration.as_ref() == Some(name)) {
+        if (it.vmi.iter()).any(|vmi| vmi.post_copy && vmi.migration.iter().any(|it| it.0 == *name))
+        {
             return Outcome::Refused;
         }
         self.world.delete_vmim(vm, name, &mut self.agenda);

@@ -16,7 +16,7 @@ use super::{Link, Peer};
 use crate::{
     agenda::{Lane, Ms, SECOND, timestamp},
     sim::Sim,
-    world::{Change, Naming, Run, Stage, Vmim, World},
+    world::{Change, Naming, Run, Stage, Vmim, VmimId, World},
 };
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ struct Slot {
 pub struct Seen {
     vm: view::Vm,
     /// The VMIM that the VMI's migrationState names.
-    migration: Option<String>,
+    migration: Option<VmimId>,
 }
 
 #[derive(Clone)]
@@ -163,7 +163,7 @@ impl Slot {
             state: match vmim.stage {
                 Stage::Succeeded => MigrationState::Succeeded,
                 Stage::Failed => MigrationState::Failed,
-                _ if seen.migration.as_ref() == Some(&vmim.name) => MigrationState::Started,
+                _ if seen.migration == Some(vmim.id()) => MigrationState::Started,
                 _ => MigrationState::Pending,
             },
             withdrawn: vmim.withdrawn,
