@@ -171,10 +171,7 @@ pub struct Timeline {
 }
 
 #[derive(clap::Args)]
-pub struct VmOrder {
-    /// [[INFRA/]NAMESPACE/]NAME of a VM, or the name of an evacuation
-    #[arg(value_parser = filled)]
-    pub vm: String,
+pub struct Why {
     /// Why; it is stored with your identity
     #[arg(
         long,
@@ -184,6 +181,15 @@ pub struct VmOrder {
         hide_default_value = true
     )]
     pub reason: String,
+}
+
+#[derive(clap::Args)]
+pub struct VmOrder {
+    /// [[INFRA/]NAMESPACE/]NAME of a VM, or the name of an evacuation
+    #[arg(value_parser = filled)]
+    pub vm: String,
+    #[command(flatten)]
+    pub why: Why,
 }
 
 #[derive(clap::Args)]
@@ -207,15 +213,8 @@ pub struct InfraOrder {
     /// May be left out where there is only one
     #[arg(value_parser = filled)]
     pub infra: Option<String>,
-    /// Why; it is stored with your identity
-    #[arg(
-        long,
-        env = "DECANT_REASON",
-        value_name = "TEXT",
-        default_value = "",
-        hide_default_value = true
-    )]
-    pub reason: String,
+    #[command(flatten)]
+    pub why: Why,
 }
 
 #[derive(clap::Args)]

@@ -18,7 +18,7 @@ use crate::{
 pub async fn cancel(decider: &Decider, screen: &Screen, order: VmOrder) -> Result {
     let request = CancelRequest {
         target: order.vm,
-        reason: order.reason,
+        reason: order.why.reason,
     };
     let answer = decider
         .order(request, async |mut api, r| api.cancel(r).await)
@@ -36,7 +36,7 @@ pub async fn cancel(decider: &Decider, screen: &Screen, order: VmOrder) -> Resul
 pub async fn release(decider: &Decider, screen: &Screen, order: VmOrder) -> Result {
     let request = ReleaseRequest {
         target: order.vm,
-        reason: order.reason,
+        reason: order.why.reason,
     };
     let answer = decider
         .order(request, async |mut api, r| api.release(r).await)
@@ -120,7 +120,7 @@ fn confirm(e: &Evacuation, skip_drain: bool, screen: &Screen) -> Result {
 pub async fn pause(decider: &Decider, screen: &Screen, order: InfraOrder) -> Result {
     let request = PauseRequest {
         infra: order.infra.unwrap_or_default(),
-        reason: order.reason,
+        reason: order.why.reason,
     };
     let answer = decider
         .order(request, async |mut api, r| api.pause(r).await)
@@ -135,7 +135,7 @@ pub async fn pause(decider: &Decider, screen: &Screen, order: InfraOrder) -> Res
 pub async fn resume(decider: &Decider, screen: &Screen, order: InfraOrder) -> Result {
     let request = ResumeRequest {
         infra: order.infra.unwrap_or_default(),
-        reason: order.reason,
+        reason: order.why.reason,
     };
     let answer = decider
         .order(request, async |mut api, r| api.resume(r).await)

@@ -8,7 +8,7 @@ use decant_runtime::{connect::Address, pki::Bundle};
 use crate::args::Global;
 
 const FILE: &str = "connection.json";
-pub const DEFAULT_NAMESPACE: &str = "decant-system";
+const DEFAULT_NAMESPACE: &str = "decant-system";
 
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 #[serde(default)]

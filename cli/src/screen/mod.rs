@@ -2,6 +2,7 @@
 
 mod line;
 mod machine;
+mod painter;
 mod table;
 
 use std::{
@@ -13,6 +14,7 @@ use jiff::{Timestamp, tz::TimeZone};
 
 pub use self::{
     line::{Line, Tone},
+    painter::Painter,
     table::Table,
 };
 use crate::failure::Result;

@@ -3,7 +3,7 @@
 use decant_proto::v1::Phase;
 use jiff::tz::TimeZone;
 
-use super::{Chart, Row};
+use super::chart::{Chart, Row};
 use crate::{screen::Line, words};
 
 const WIDTH: f64 = 920.0;

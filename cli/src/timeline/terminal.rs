@@ -2,7 +2,7 @@
 
 use decant_proto::v1::Phase;
 
-use super::{Chart, Row};
+use super::chart::{Chart, Row};
 use crate::{
     screen::{Line, Screen, Tone},
     words,

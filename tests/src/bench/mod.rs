@@ -70,27 +70,19 @@ impl Row {
 
 /// The rows as a Markdown table.
 pub fn table(rows: &[Row]) -> String {
-    let lines = rows.iter().map(
-        |Row {
-             work,
-             measured,
-             target,
-             met,
-         }| {
-            format!(
-                "| {work} | {measured} | {target} | {} |\n",
-                if *met { "yes" } else { "NO" }
-            )
-        },
-    );
-    format!(
-        "| Work | Measured | Target | Met |\n|---|---|---|---|\n{}",
-        lines.collect::<String>()
-    )
+    let mut table = String::from("| Work | Measured | Target | Met |\n|---|---|---|---|\n");
+    for row in rows {
+        let met = if row.met { "yes" } else { "NO" };
+        table += &format!(
+            "| {} | {} | {} | {met} |\n",
+            row.work, row.measured, row.target
+        );
+    }
+    table
 }
 
 /// The sample below which `share` (0 to 1) of the samples lie: 0.5 is the median.
-pub fn percentile(samples: &[Duration], share: f64) -> Duration {
+fn percentile(samples: &[Duration], share: f64) -> Duration {
     let mut sorted = samples.to_vec();
     sorted.sort();
     sorted[((sorted.len() - 1) as f64 * share).round() as usize]
