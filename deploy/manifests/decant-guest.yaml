@@ -17,7 +17,7 @@ metadata:
     app.kubernetes.io/part-of: decant
     app.kubernetes.io/instance: "decant"
 spec:
-  maxUnavailable: 1
+  minAvailable: 0
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

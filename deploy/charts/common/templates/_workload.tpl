@@ -116,8 +116,11 @@ kind: PodDisruptionBudget
 metadata:
   {{- include "decant.metadata" . | nindent 2 }}
 spec:
-  {{- /* Unlike minAvailable, this lets a lone replica go. A broken one may always go. */}}
-  maxUnavailable: 1
+  {{- /*
+  A healthy pod may go only while currentHealthy exceeds desiredHealthy, so any floor above 0 holds
+  the last one. A broken pod counts as none, and needs AlwaysAllow.
+  */}}
+  minAvailable: 0
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
