@@ -47,9 +47,10 @@ pub async fn check(global: &Global) -> Result<Vec<Finding>, Finding> {
         ));
     }
     findings.extend(certificates::in_cluster(&client, &namespace, &deployments).await);
+    let has_cluster_api = has_cluster_api(&client).await;
     for deployment in &deployments {
         findings.extend(pods(deployment, &namespace));
-        findings.extend(rights::check(&client, deployment, &namespace).await);
+        findings.extend(rights::check(&client, deployment, &namespace, has_cluster_api).await);
     }
     Ok(findings)
 }
@@ -59,6 +60,16 @@ pub fn component(deployment: &Deployment) -> &str {
         .labels()
         .get("app.kubernetes.io/component")
         .map_or("", String::as_str)
+}
+
+/// True too if that cannot be found out.
+async fn has_cluster_api(client: &Client) -> bool {
+    let served = k8s::call(client.list_api_groups()).await.ok();
+    served.is_none_or(|list| {
+        list.groups
+            .iter()
+            .any(|group| group.name == "cluster.x-k8s.io")
+    })
 }
 
 async fn crds(client: &Client) -> Vec<Finding> {

@@ -27,7 +27,12 @@ struct Set {
     rules: Vec<PolicyRule>,
 }
 
-pub async fn check(client: &Client, deployment: &Deployment, namespace: &str) -> Vec<Finding> {
+pub async fn check(
+    client: &Client,
+    deployment: &Deployment,
+    namespace: &str,
+    has_cluster_api: bool,
+) -> Vec<Finding> {
     let name = deployment.name_any();
     let fix = "Run doctor with the right to create SubjectAccessReviews.";
     let unchecked = |cause: anyhow::Error| {
@@ -38,7 +43,7 @@ pub async fn check(client: &Client, deployment: &Deployment, namespace: &str) ->
             fix,
         )]
     };
-    review(client, deployment, namespace)
+    review(client, deployment, namespace, has_cluster_api)
         .await
         .unwrap_or_else(unchecked)
 }
@@ -47,6 +52,7 @@ async fn review(
     client: &Client,
     deployment: &Deployment,
     namespace: &str,
+    has_cluster_api: bool,
 ) -> anyhow::Result<Vec<Finding>> {
     let sets: BTreeMap<String, Set> = serde_saphyr::from_str(RIGHTS)?;
     let pod = deployment
@@ -62,7 +68,9 @@ async fn review(
         .flat_map(|arg| arg.splitn(2, '='))
         .collect();
     let mut findings = Vec::new();
-    for (name, scope) in needed(component(deployment), &args, namespace) {
+    let mut needed = needed(component(deployment), &args, namespace);
+    needed.retain(|(name, _)| has_cluster_api || *name != "cluster-api");
+    for (name, scope) in needed {
         let set = sets
             .get(name)
             .with_context(|| format!("no rights are listed for {name}"))?;

@@ -5,7 +5,9 @@ use std::{fs, path::Path};
 
 use anyhow::{Result, ensure};
 use decant_tests::{
-    Cluster, Object, Scenario, eventually,
+    Cluster, Object, Scenario,
+    cluster::kubelet,
+    eventually,
     harness::{Launch, Program},
     kind,
     process::Output,
@@ -245,8 +247,19 @@ fn the_charts_install_upgrade_let_a_host_drain_and_uninstall() {
         // The records were kept, and a new release takes them over.
         helm(
             cluster,
-            "install decant -n decant-system",
+            "install decant -n decant-system --set=fence.enabled=false,clusterApi.enabled=false,guest.enabled=false",
             Some(&chart("decant")),
+        )
+        .await?;
+        // The rights on Machines are missed only where there are Machines.
+        doctor_finds(cluster, NAMESPACE, &[]).await?;
+        cluster
+            .install_crds(&[&repository().join("tests/crds")])
+            .await?;
+        doctor_finds(
+            cluster,
+            NAMESPACE,
+            &["rights decant-decider: may not list machines"],
         )
         .await?;
         helm(cluster, "uninstall decant -n decant-system", None).await?;
@@ -262,6 +275,36 @@ fn the_charts_install_upgrade_let_a_host_drain_and_uninstall() {
                 .await?
                 .success()?;
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_last_healthy_replica_is_evicted_while_the_other_is_unready_or_has_no_host() {
+    run(async {
+        let cluster = &Cluster::start("budgets").await?;
+        cluster.add_node("host-1").await?;
+        install(cluster, "decant", NAMESPACE, "").await?;
+        let selector = "labelSelector=app.kubernetes.io/component=decider";
+        let pods = cluster.select(kind::POD, NAMESPACE, selector).await?;
+        let (broken, healthy) = (pods[0].name(), pods[1].name());
+        let unready = json!({"metadata": {"annotations": {kubelet::READY: "false"}}});
+        cluster.patch(kind::POD, NAMESPACE, broken, unready).await?;
+        cluster
+            .wait(kind::PDB, NAMESPACE, "decant-decider", |pdb| {
+                pdb["status"]["currentHealthy"] == 1
+            })
+            .await?;
+
+        // On a cordoned host no replacement can run, so none of these makes room for the next.
+        cluster.set_cordon("host-1", true).await?;
+        for name in [healthy, broken] {
+            let eviction =
+                json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+            let path = kind::POD.path(NAMESPACE, &format!("{name}/eviction"));
+            cluster.call("POST", &path, &eviction).await?;
+        }
+        cluster.kubectl(&["drain", "host-1"]).await?.success()?;
         Ok(())
     })
 }
