@@ -155,6 +155,8 @@ pub enum Goal {
     Clear,
     /// Their evacuations have ended too, so every restarted node is back
     Finished,
+    /// No evacuation is under way, whatever is on the host; for after its uncordon
+    Idle,
 }
 
 #[derive(clap::Args)]

@@ -116,8 +116,11 @@ pub async fn look(decider: &Decider, host: &str) -> Result<Option<ListHostsRespo
 
 impl Goal {
     pub fn is_met(self, answer: &ListHostsResponse) -> bool {
-        let is_met =
-            |host: &HostStatus| host.clear && (self == Self::Clear || host.evacuations.is_empty());
+        let is_met = |host: &HostStatus| match self {
+            Self::Clear => host.clear,
+            Self::Finished => host.clear && host.evacuations.is_empty(),
+            Self::Idle => !host.stale && host.evacuations.is_empty(),
+        };
         !answer.hosts.is_empty() && answer.hosts.iter().all(is_met)
     }
 }

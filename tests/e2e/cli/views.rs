@@ -1,13 +1,13 @@
 //! The commands that only look.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use decant_tests::{
     Object, Scenario, eventually,
     harness::Program,
     kubevirt::{Migration, Vm},
     log_dir,
     process::Process,
-    run,
+    repository, run,
 };
 use serde_json::{Value, json};
 
@@ -224,6 +224,28 @@ fn watch_and_wait_outlive_the_leader() {
             "{}",
             watch.log()
         );
+        Ok(())
+    })
+}
+
+#[test]
+fn the_manuals_script_ends_though_a_vm_returns_to_the_uncordoned_host() {
+    run(async {
+        let s = Scenario::setup().start().await?;
+        let pin = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": s.hosts[0]}}});
+        s.add([s.vm("gpu").not_migratable().with_vmi(pin)]).await?;
+        let page = std::fs::read_to_string(repository().join("docs/operate.md"))?;
+        let page = page.replace("host-1", &s.hosts[0]);
+        let script = page.lines().skip_while(|line| *line != "set -e");
+        for line in script.take_while(|line| *line != "```") {
+            let output = match &line.split(' ').collect::<Vec<_>>()[..] {
+                ["decant", args @ ..] => s.decant(args).await?,
+                ["kubectl", args @ ..] => s.infra.kubectl(args).await?,
+                _ => continue,
+            };
+            output.success().context(line.to_owned())?;
+        }
+        ensure!(s.evacuation("gpu").await?.phase() == "Restarted");
         Ok(())
     })
 }
