@@ -10,7 +10,7 @@ use decant_runtime::{
     revocation,
 };
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Secret};
 use kube::{Api, Client};
 use serde_json::json;
 
@@ -21,6 +21,9 @@ use crate::{
     remembered,
     screen::{Line, Screen},
 };
+
+/// The deciders' Lease, which stays when they are gone.
+const LEASE: &str = "decant-decider";
 
 pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
     let identity = &args.identity;
@@ -127,6 +130,13 @@ pub async fn revoke(global: &Global, screen: &Screen, identity: Identity) -> Res
     }
     let namespace = global.decider_namespace()?;
     let client = k8s::client(global.kubeconfig.as_deref()).await?;
+    // An agent's cluster has a namespace of the same name, where nobody would read the list.
+    let leases = Api::<Lease>::namespaced(client.clone(), &namespace);
+    if let Ok(None) = k8s::call(leases.get_opt(LEASE)).await {
+        return Err(Failure::Error(format!(
+            "no decider has run in {namespace} of this cluster, so nothing was revoked; check --kubeconfig and --namespace"
+        )));
+    }
     let changed =
         revocation::update(&client, &namespace, |list| list.revoke(identity.clone())).await?;
     if !screen.is_for_people() {

@@ -1,6 +1,9 @@
 //! The ways in which a command ends badly, each with its exit code. `docs/operate.md` lists them.
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use decant_runtime::text;
 
@@ -49,7 +52,8 @@ impl Failure {
 
 /// Says something on standard error, as one harmless line.
 pub fn note(message: &str) {
-    eprintln!("decant: {}", text::line(message));
+    // `eprintln!` would panic on a closed pipe, and change the exit code.
+    let _ = writeln!(io::stderr(), "decant: {}", text::line(message));
 }
 
 impl From<anyhow::Error> for Failure {

@@ -68,6 +68,15 @@ fn an_enrolled_operator_needs_no_flag_until_revoked() {
         )?;
 
         shows(
+            decant(
+                home,
+                &format!("revoke operator/on-call {kubeconfig} -n {}", s.namespace),
+            )
+            .await?,
+            1,
+            &["no decider", "nothing was revoked"],
+        )?;
+        shows(
             decant(home, &format!("revoke operator/on-call {kubeconfig}")).await?,
             0,
             &["Revoked"],
@@ -168,6 +177,17 @@ fn a_wrong_command_line_or_address_gets_one_line_and_its_exit_code() {
                 &["timeline", "skip-drain"],
             )?;
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_exit_code_holds_when_nobody_reads_the_error() {
+    run(async {
+        let (_, unread) = std::io::pipe()?;
+        let mut decant = Program::Cli.command()?;
+        let status = decant.arg("agents").stderr(unread).status().await?;
+        ensure!(status.code() == Some(2), "{status}");
         Ok(())
     })
 }
