@@ -6,7 +6,7 @@ out=${1:-$deploy/manifests}
 mkdir -p "$out"
 
 for chart in decant decant-infra decant-guest; do
-    # The CRDs stay in deploy/crds, so that `kubectl delete -f` on a manifest keeps the records.
+    # The CRDs stay in deploy/crds, so that `kubectl delete -f` on a manifest keeps the policies.
     case $chart in
         decant) set -- --set crds.enabled=false ;;
         *) set -- ;;
