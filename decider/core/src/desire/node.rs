@@ -207,7 +207,8 @@ impl Core {
             .is_some_and(|vmi| vmi.uid == cordon.vmi && vmi.is_live());
         // Someone else may have restarted the VM before the cordon, which then holds the new boot.
         let outlived = || {
-            node.ready
+            owner.is_none_or(|record| record.status.phase == Phase::Gone)
+                && node.ready
                 && vm.is_up()
                 && clock.passed(after(self.fleet.has_vmi_since(vm_id), STALE_READY))
         };
