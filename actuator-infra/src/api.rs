@@ -120,7 +120,11 @@ impl Api {
         let mut reads = Reads::default();
         for disk in &vm.disks {
             let own = disk.key(key);
-            for name in disk.image(key).into_iter().chain([own.clone()]) {
+            if let Some(name) = disk.data_source(key) {
+                let source = self.lookup(Kind::DataSource, &name).await?;
+                reads.data_sources.insert(name, source);
+            }
+            for name in disk.image(key, &reads).into_iter().chain([own.clone()]) {
                 reads
                     .data_volumes
                     .insert(name.clone(), self.lookup(Kind::DataVolume, &name).await?);
@@ -142,7 +146,7 @@ impl Api {
         kind: Kind,
         key: &Key,
     ) -> Result<Lookup<T>, Failure> {
-        // These names come from a VM's spec, and must not steer the request to another path.
+        // These names come from objects that a tenant writes, and must not steer the request to another path.
         let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
         let plain = |name: &str| name.chars().all(allowed) && !name.starts_with('.');
         if key.name.is_empty() || !plain(&key.name) || !plain(&key.namespace) {

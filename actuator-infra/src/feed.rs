@@ -10,7 +10,7 @@ use futures::{StreamExt, future::ready, stream::BoxStream};
 use kube::Client;
 use serde::de::DeserializeOwned;
 
-use crate::objects::{Claim, DataVolume, Host, KubeVirt, Migration, Vm, Vmi, Volume};
+use crate::objects::{Claim, DataSource, DataVolume, Host, KubeVirt, Migration, Vm, Vmi, Volume};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -21,6 +21,7 @@ pub enum Kind {
     KubeVirt,
     Claim,
     DataVolume,
+    DataSource,
     Volume,
 }
 
@@ -29,7 +30,7 @@ impl Kind {
         match self {
             Self::Vmi | Self::Vm | Self::Migration | Self::KubeVirt => "kubevirt.io/v1",
             Self::Host | Self::Claim | Self::Volume => "v1",
-            Self::DataVolume => "cdi.kubevirt.io/v1beta1",
+            Self::DataVolume | Self::DataSource => "cdi.kubevirt.io/v1beta1",
         }
     }
 
@@ -42,6 +43,7 @@ impl Kind {
             Self::KubeVirt => "kubevirts",
             Self::Claim => "persistentvolumeclaims",
             Self::DataVolume => "datavolumes",
+            Self::DataSource => "datasources",
             Self::Volume => "persistentvolumes",
         }
     }
@@ -51,7 +53,10 @@ impl Kind {
     }
 
     pub fn is_storage(self) -> bool {
-        matches!(self, Self::Claim | Self::DataVolume | Self::Volume)
+        matches!(
+            self,
+            Self::Claim | Self::DataVolume | Self::DataSource | Self::Volume
+        )
     }
 }
 
@@ -82,6 +87,7 @@ pub enum Change {
     KubeVirt(Option<KubeVirt>),
     Claim(Key, Option<Claim>),
     DataVolume(Key, Option<DataVolume>),
+    DataSource(Key, Option<DataSource>),
     Volume(Key, Option<Volume>),
     /// A watch has a gap, or has none any more.
     Source(Source, Option<Gap>),
@@ -112,6 +118,7 @@ pub fn start(
         feeds.add(Kind::Migration, scope, Change::Migration);
         feeds.add(Kind::Claim, scope, Change::Claim);
         feeds.add(Kind::DataVolume, scope, Change::DataVolume);
+        feeds.add(Kind::DataSource, scope, Change::DataSource);
     }
     feeds.add(Kind::Host, None, Change::Host);
     feeds.add(Kind::KubeVirt, None, |_, kubevirt| {

@@ -79,6 +79,19 @@ spec:
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
+metadata: {name: datasources.cdi.kubevirt.io}
+spec:
+  group: cdi.kubevirt.io
+  scope: Namespaced
+  names: {kind: DataSource, plural: datasources}
+  versions:
+    - name: v1beta1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
 metadata: {name: machines.cluster.x-k8s.io}
 spec:
   group: cluster.x-k8s.io

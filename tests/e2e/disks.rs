@@ -24,9 +24,19 @@ pub async fn add_claim(s: &Scenario, name: &str, size: &str, class: &str) -> Res
 /// Gives a VM the disk `NAME-root` of 10Gi and class `fast`, cloned from an image. The disk's own
 /// claim is missing unless the test adds it.
 pub fn cloned_disk(vm: Vm, namespace: &str, image: &str) -> Vm {
+    let image = json!({"namespace": namespace, "name": image});
+    disk_from(vm, json!({"source": {"pvc": image}}))
+}
+
+/// The same, from the image that a DataSource in the VM's namespace names.
+pub fn referenced_disk(vm: Vm, data_source: &str) -> Vm {
+    let reference = json!({"kind": "DataSource", "name": data_source});
+    disk_from(vm, json!({"sourceRef": reference}))
+}
+
+fn disk_from(vm: Vm, mut spec: Value) -> Vm {
     let disk = format!("{}-root", vm.name);
-    let source = json!({"pvc": {"namespace": namespace, "name": image}});
-    let spec = json!({"source": source, "storage": claim("10Gi", "fast")});
+    spec["storage"] = claim("10Gi", "fast");
     vm.with_vm(
         json!({"spec": {"dataVolumeTemplates": [{"metadata": {"name": disk}, "spec": spec}]}}),
     )

@@ -6,7 +6,7 @@ use decant_tests::{Object, Scenario, eventually, kind, kubevirt::Vm, run};
 use serde_json::{Value, json};
 
 use crate::{
-    disks::{add_claim, claim, cloned_disk},
+    disks::{add_claim, claim, cloned_disk, referenced_disk},
     support::{NONE, assert_drained_first},
 };
 
@@ -131,6 +131,37 @@ fn plan_and_run_agree_on_which_disks_could_be_had_again() {
         s.reaches("c", "Restarted/Recovered").await?;
         assert_drained_first(&s, "c");
         Ok(())
+    });
+}
+
+#[test]
+fn a_golden_image_is_followed_through_its_data_source() {
+    run(async {
+        let s = Scenario::setup().start().await?;
+        s.add([referenced_disk(s.vm("a").not_migratable(), "os")])
+            .await?;
+        plans(&s, "a", PlannedAction::Blocked, "/os is missing").await?;
+        s.mark_host(0).await?;
+        s.reaches("a", "Waiting/DisksMissing").await?;
+
+        let source = json!({"pvc": {"namespace": s.namespace, "name": "golden"}});
+        let os = json!({"metadata": {"name": "os"}, "spec": {"source": source}});
+        s.infra.create(kind::DATA_SOURCE, &s.namespace, os).await?;
+        eventually("the evacuation names the image", async || {
+            let evacuation = s.reaches("a", "Waiting/DisksMissing").await?;
+            ensure!(
+                evacuation
+                    .text("/status/message")
+                    .contains("/golden has neither"),
+                "{evacuation}"
+            );
+            Ok(())
+        })
+        .await?;
+        assert_eq!(s.deleted(), NONE);
+
+        add_claim(&s, "golden", "10Gi", "fast").await?;
+        s.reaches("a", "Restarted/Recovered").await.map(drop)
     });
 }
 

@@ -20,7 +20,7 @@ pub use self::{
     identity::Identity,
     migration::Migration,
     quantity::Bytes,
-    storage::{Claim, DataVolume, Volume},
+    storage::{Claim, DataSource, DataVolume, Volume},
     vm::{Disk, DiskTemplate, Vm},
     vmi::Vmi,
 };
@@ -58,4 +58,19 @@ struct OwnerReference {
 #[serde(default)]
 struct Named {
     name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+    reason: String,
+    message: String,
+}
+
+impl Condition {
+    fn find<'a>(all: &'a [Self], name: &str, status: &str) -> Option<&'a Self> {
+        all.iter().find(|c| c.r#type == name && c.status == status)
+    }
 }

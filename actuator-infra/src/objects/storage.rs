@@ -1,9 +1,9 @@
-//! PersistentVolumeClaims, PersistentVolumes and CDI's DataVolumes.
+//! PersistentVolumeClaims, PersistentVolumes and CDI's DataVolumes and DataSources.
 
-use decant_runtime::k8s::Key;
+use decant_runtime::{k8s::Key, text};
 use serde::Deserialize;
 
-use super::{Bytes, DiskTemplate};
+use super::{Bytes, Condition, DiskTemplate};
 use crate::way_back::HostSelector;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -26,6 +26,16 @@ pub struct DataVolume {
     pub class: Option<String>,
 }
 
+/// Points to a golden image, which may change beneath it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Object<DataSourceSpec>")]
+pub struct DataSource {
+    /// `None` for a snapshot. Its namespace is empty when it is the DataSource's.
+    pub image: Option<Key>,
+    /// CDI's words, while it says that nothing can be cloned from it.
+    pub not_ready: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<VolumeSpec>")]
 pub struct Volume {
@@ -39,6 +49,8 @@ type Object<Spec> = super::Object<Spec, Status>;
 #[serde(default)]
 struct Status {
     phase: String,
+    source: Source,
+    conditions: Vec<Condition>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,24 +74,42 @@ struct Requests {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(super) struct DataVolumeSpec {
     source: Source,
+    /// CDI allows no other kind here than DataSource.
+    source_ref: Option<Reference>,
     storage: Option<ClaimSpec>,
     pvc: Option<ClaimSpec>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
+struct DataSourceSpec {
+    source: Source,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Source {
-    pvc: Option<Image>,
+    pvc: Option<Reference>,
+    data_source: Option<Reference>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Image {
+struct Reference {
     namespace: String,
     name: String,
+}
+
+impl Reference {
+    fn key(&self) -> Key {
+        Key {
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -97,12 +127,9 @@ struct VolumeAffinity {
 impl DataVolumeSpec {
     pub(super) fn template(&self) -> DiskTemplate {
         let claim = self.storage.as_ref().or(self.pvc.as_ref());
-        let key = |image: &Image| Key {
-            namespace: image.namespace.clone(),
-            name: image.name.clone(),
-        };
         DiskTemplate {
-            image: self.source.pvc.as_ref().map(key),
+            image: self.source.pvc.as_ref().map(Reference::key),
+            data_source: self.source_ref.as_ref().map(Reference::key),
             size: claim
                 .map(|claim| claim.resources.requests.storage)
                 .unwrap_or_default(),
@@ -137,6 +164,21 @@ impl From<Object<DataVolumeSpec>> for DataVolume {
             failed: status.phase == "Failed",
             size,
             class,
+        }
+    }
+}
+
+impl From<Object<DataSourceSpec>> for DataSource {
+    fn from(Object { spec, status, .. }: Object<DataSourceSpec>) -> Self {
+        // CDI resolves a reference to another DataSource into the status.
+        let source = match spec.source.data_source {
+            Some(_) => status.source,
+            None => spec.source,
+        };
+        Self {
+            image: source.pvc.as_ref().map(Reference::key),
+            not_ready: Condition::find(&status.conditions, "Ready", "False")
+                .map(|ready| text::line(&ready.message)),
         }
     }
 }

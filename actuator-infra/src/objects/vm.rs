@@ -36,6 +36,8 @@ pub struct Disk {
 pub struct DiskTemplate {
     /// The golden image that is cloned. Its namespace is empty when it is the VM's.
     pub image: Option<Key>,
+    /// The DataSource that names the image instead, likewise.
+    pub data_source: Option<Key>,
     pub size: Bytes,
     pub class: Option<String>,
 }

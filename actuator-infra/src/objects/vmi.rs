@@ -4,7 +4,7 @@ use decant_proto::v1;
 use decant_runtime::text;
 use serde::Deserialize;
 
-use super::{Bytes, Identity};
+use super::{Bytes, Condition, Identity};
 
 /// The guest agent reports every interface in the VM, so a tenant chooses how many there are.
 const MAX_ADDRESSES: usize = 32;
@@ -77,15 +77,6 @@ struct Status {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
-struct Condition {
-    r#type: String,
-    status: String,
-    reason: String,
-    message: String,
-}
-
-#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Interface {
     ip_address: Option<String>,
@@ -104,16 +95,10 @@ pub(super) struct MigrationState {
 }
 
 impl Status {
-    fn condition(&self, name: &str, status: &str) -> Option<&Condition> {
-        self.conditions
-            .iter()
-            .find(|c| c.r#type == name && c.status == status)
-    }
-
     fn not_migratable(&self) -> String {
         let Some(Condition {
             reason, message, ..
-        }) = self.condition("LiveMigratable", "False")
+        }) = Condition::find(&self.conditions, "LiveMigratable", "False")
         else {
             return String::new();
         };
@@ -163,7 +148,8 @@ impl From<Object> for Vmi {
         let state = v1::Vmi {
             uid: metadata.uid.clone(),
             descheduled: metadata.annotations.eviction_source == "descheduler",
-            ready: status.phase == "Running" && status.condition("Ready", "True").is_some(),
+            ready: status.phase == "Running"
+                && Condition::find(&status.conditions, "Ready", "True").is_some(),
             terminating: metadata.deletion_timestamp.is_some(),
             finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
             not_migratable: status.not_migratable(),

@@ -81,6 +81,9 @@ impl Coverage {
                 }
                 Kind::Claim => "a missing disk is not noticed before the drain",
                 Kind::DataVolume => "golden images are judged by their PVCs alone",
+                Kind::DataSource => {
+                    "a golden image named by sourceRef is not checked before the drain"
+                }
                 Kind::Volume => "a VM that a local volume pins to its host is not recognised",
                 _ => continue,
             };

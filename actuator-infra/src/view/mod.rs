@@ -110,6 +110,7 @@ impl View {
             }
             Change::Claim(key, new) => self.store(key, new, |stores| &mut stores.claims),
             Change::DataVolume(key, new) => self.store(key, new, |stores| &mut stores.data_volumes),
+            Change::DataSource(key, new) => self.store(key, new, |stores| &mut stores.data_sources),
             Change::Volume(key, new) => self.store(key, new, |stores| &mut stores.volumes),
             Change::Source(source, gap) => {
                 let had_hosts = self.coverage.has_hosts();
@@ -343,7 +344,7 @@ impl View {
         }
         let concerned = self.checked.iter().filter(|key| {
             let vm = self.entries.get(key).and_then(|entry| entry.vm.as_deref());
-            vm.is_some_and(|vm| self.stores.concerns(&object, key, vm))
+            vm.is_some_and(|vm| self.concerns(&object, key, vm))
         });
         self.recheck(concerned.cloned().collect());
     }

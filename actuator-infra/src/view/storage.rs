@@ -7,7 +7,7 @@ use decant_runtime::k8s::{Gap, Key};
 use super::View;
 use crate::{
     feed::Kind,
-    objects::{Claim, DataVolume, Vm, Volume},
+    objects::{Claim, DataSource, DataVolume, Vm, Volume},
     way_back::{Lookup, Storage},
 };
 
@@ -15,24 +15,28 @@ use crate::{
 pub struct Stores {
     pub claims: HashMap<Key, Claim>,
     pub data_volumes: HashMap<Key, DataVolume>,
+    pub data_sources: HashMap<Key, DataSource>,
     pub volumes: HashMap<Key, Volume>,
 }
 
-impl Stores {
+impl View {
     /// Whether a VM's way back depends on a storage object of this name.
-    pub fn concerns(&self, object: &Key, key: &Key, vm: &Vm) -> bool {
+    pub(super) fn concerns(&self, object: &Key, key: &Key, vm: &Vm) -> bool {
         vm.disks.iter().any(|disk| {
             let own = disk.key(key);
-            let volume = self.claims.get(&own).and_then(Claim::volume_key);
-            [Some(own), disk.image(key), volume]
-                .iter()
-                .flatten()
-                .any(|key| key == object)
+            let volume = self.stores.claims.get(&own).and_then(Claim::volume_key);
+            [
+                Some(own),
+                disk.data_source(key),
+                disk.image(key, self),
+                volume,
+            ]
+            .iter()
+            .flatten()
+            .any(|key| key == object)
         })
     }
-}
 
-impl View {
     fn lookup<'a, T>(&self, kind: Kind, objects: &'a HashMap<Key, T>, key: &Key) -> Lookup<&'a T> {
         match self.coverage.of(kind, key) {
             Some(None) => objects.get(key).map_or(Lookup::Missing, Lookup::Found),
@@ -49,6 +53,10 @@ impl Storage for View {
 
     fn data_volume(&self, key: &Key) -> Lookup<&DataVolume> {
         self.lookup(Kind::DataVolume, &self.stores.data_volumes, key)
+    }
+
+    fn data_source(&self, key: &Key) -> Lookup<&DataSource> {
+        self.lookup(Kind::DataSource, &self.stores.data_sources, key)
     }
 
     fn volume(&self, key: &Key) -> Lookup<&Volume> {

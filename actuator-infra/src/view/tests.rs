@@ -20,7 +20,7 @@ impl View {
     pub fn complete() -> Self {
         use Kind::*;
         let sources = [
-            Vmi, Vm, Migration, Host, KubeVirt, Claim, DataVolume, Volume,
+            Vmi, Vm, Migration, Host, KubeVirt, Claim, DataVolume, DataSource, Volume,
         ]
         .map(source);
         let mut view = Self::new(

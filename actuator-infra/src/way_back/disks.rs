@@ -6,7 +6,7 @@ use decant_proto::v1::DiskProblem;
 use decant_runtime::k8s::Key;
 
 use super::Rule;
-use crate::objects::{Bytes, Claim, DataVolume, Disk, DiskTemplate, Vm, Volume};
+use crate::objects::{Bytes, Claim, DataSource, DataVolume, Disk, DiskTemplate, Vm, Volume};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Lookup<T> {
@@ -52,6 +52,7 @@ impl<'a, T> Lookup<&'a T> {
 pub trait Storage {
     fn claim(&self, key: &Key) -> Lookup<&Claim>;
     fn data_volume(&self, key: &Key) -> Lookup<&DataVolume>;
+    fn data_source(&self, key: &Key) -> Lookup<&DataSource>;
     fn volume(&self, key: &Key) -> Lookup<&Volume>;
 }
 
@@ -60,6 +61,7 @@ pub trait Storage {
 pub struct Reads {
     pub claims: HashMap<Key, Lookup<Claim>>,
     pub data_volumes: HashMap<Key, Lookup<DataVolume>>,
+    pub data_sources: HashMap<Key, Lookup<DataSource>>,
     pub volumes: HashMap<Key, Lookup<Volume>>,
 }
 
@@ -70,6 +72,12 @@ impl Storage for Reads {
 
     fn data_volume(&self, key: &Key) -> Lookup<&DataVolume> {
         self.data_volumes
+            .get(key)
+            .map_or(Lookup::Unknown, Lookup::as_ref)
+    }
+
+    fn data_source(&self, key: &Key) -> Lookup<&DataSource> {
+        self.data_sources
             .get(key)
             .map_or(Lookup::Unknown, Lookup::as_ref)
     }
@@ -90,14 +98,27 @@ impl Disk {
         }
     }
 
-    /// The name of the golden image that it is cloned from.
-    pub fn image(&self, vm: &Key) -> Option<Key> {
-        let mut image = self.template.as_ref()?.image.clone()?;
-        if image.namespace.is_empty() {
-            image.namespace.clone_from(&vm.namespace);
-        }
-        Some(image)
+    /// The name of the DataSource that names its golden image.
+    pub fn data_source(&self, vm: &Key) -> Option<Key> {
+        Some(beside(vm, self.template.as_ref()?.data_source.as_ref()?))
     }
+
+    /// The name of the golden image that it is cloned from.
+    pub fn image(&self, vm: &Key, storage: &impl Storage) -> Option<Key> {
+        Some(match self.data_source(vm) {
+            Some(key) => beside(&key, storage.data_source(&key).found()?.image.as_ref()?),
+            None => beside(vm, self.template.as_ref()?.image.as_ref()?),
+        })
+    }
+}
+
+/// A reference without a namespace has that of the object which holds it.
+fn beside(holder: &Key, reference: &Key) -> Key {
+    let mut key = reference.clone();
+    if key.namespace.is_empty() {
+        key.namespace.clone_from(&holder.namespace);
+    }
+    key
 }
 
 impl Claim {
@@ -138,21 +159,21 @@ pub fn disk_problems(key: &Key, vm: &Vm, storage: &impl Storage) -> Vec<DiskProb
         // A DataVolume owns its claim, and takes it along.
         let doomed = data_volume.found().is_some_and(|volume| volume.terminating);
         let lost = doomed || claim.is_missing();
-        let causes = match (&disk.template, disk.image(key)) {
-            (Some(template), Some(image)) => clone_problems(template, &image, storage),
-            (None, _)
-                if lost
-                    && data_volume
-                        .unless(|v| v.failed || v.terminating)
-                        .found()
-                        .is_none() =>
-            {
-                vec![(
-                    "its claim is gone or being deleted, and nothing would make it again".into(),
-                    false,
-                )]
+        let remade = data_volume.unless(|v| v.failed || v.terminating).found();
+        let causes = match &disk.template {
+            Some(template) => match (
+                data_source_problem(disk, key, storage),
+                disk.image(key, storage),
+            ) {
+                (Some(cause), _) => vec![(cause, false)],
+                (None, Some(image)) => clone_problems(template, &image, storage),
+                (None, None) => Vec::new(),
+            },
+            None if lost && remade.is_none() => {
+                let cause = "its claim is gone or being deleted, and nothing would make it again";
+                vec![(cause.into(), false)]
             }
-            _ => Vec::new(),
+            None => Vec::new(),
         };
         problems.extend(causes.into_iter().map(|(cause, plan_only)| DiskProblem {
             message: format!("disk {}: {cause}", disk.claim),
@@ -161,6 +182,19 @@ pub fn disk_problems(key: &Key, vm: &Vm, storage: &impl Storage) -> Vec<DiskProb
         }));
     }
     problems
+}
+
+/// CDI's verdict also covers a snapshot, and an image that we may not read.
+fn data_source_problem(disk: &Disk, vm: &Key, storage: &impl Storage) -> Option<String> {
+    let key = disk.data_source(vm)?;
+    match storage.data_source(&key) {
+        Lookup::Found(source) => {
+            let why = source.not_ready.as_ref()?;
+            Some(format!("its DataSource {key} is not ready: {why}"))
+        }
+        Lookup::Missing => Some(format!("its DataSource {key} is missing")),
+        Lookup::Unknown => None,
+    }
 }
 
 /// What a new clone would meet, and for each whether it is an error in a plan alone.

@@ -123,20 +123,27 @@ fn claim(size: &str, class: &str) -> Value {
     json!({"resources": {"requests": {"storage": size}}, "storageClassName": class})
 }
 
-/// The problems of a 10Gi disk of class `fast`, cloned from `ns/golden`. Null is a missing object.
-fn problems(own: Value, golden_volume: Value, golden_claim: Value) -> Vec<(String, bool, bool)> {
-    fn lookup<T: serde::de::DeserializeOwned>(object: Value) -> Lookup<T> {
-        match object {
-            Value::Null => Lookup::Missing,
-            Value::String(_) => Lookup::Unknown,
-            object => Lookup::Found(decode(object)),
-        }
+/// Null is a missing object, and a string one that may not be read.
+fn lookup<T: serde::de::DeserializeOwned>(object: Value) -> Lookup<T> {
+    match object {
+        Value::Null => Lookup::Missing,
+        Value::String(_) => Lookup::Unknown,
+        object => Lookup::Found(decode(object)),
     }
-    let spec = json!({"source": {"pvc": {"name": "golden"}}, "storage": claim("10Gi", "fast")});
-    let vm = vm(json!({"spec": {
+}
+
+/// A VM with the 10Gi disk `root` of class `fast`, whose DataVolume has these fields too.
+fn cloned(mut spec: Value) -> Vm {
+    spec["storage"] = claim("10Gi", "fast");
+    vm(json!({"spec": {
         "dataVolumeTemplates": [{"metadata": {"name": "root"}, "spec": spec}],
         "template": {"spec": {"volumes": [{"name": "a", "dataVolume": {"name": "root"}}]}},
-    }}));
+    }}))
+}
+
+/// The problems of a disk that is cloned from `ns/golden`.
+fn problems(own: Value, golden_volume: Value, golden_claim: Value) -> Vec<(String, bool, bool)> {
+    let vm = cloned(json!({"source": {"pvc": {"name": "golden"}}}));
     let storage = Reads {
         claims: [
             (key("root"), lookup(own)),
@@ -164,6 +171,54 @@ fn a_golden_image_is_there_if_either_its_data_volume_or_its_pvc_is() {
     assert_eq!(problems(NONE, NONE, NONE), [(missing.into(), true, false)]);
     let failed = problems(NONE, json!({"status": {"phase": "Failed"}}), json!({}));
     assert!(failed[0].0.ends_with("has failed"), "{failed:?}");
+}
+
+#[test]
+fn a_data_source_is_judged_by_cdis_verdict_and_then_by_the_image_that_it_names() {
+    let vm =
+        cloned(json!({"sourceRef": {"kind": "DataSource", "namespace": "images", "name": "os"}}));
+    let image = |name: &str| Key {
+        namespace: "images".into(),
+        name: name.into(),
+    };
+    let (pvc, snapshot) = (
+        json!({"pvc": {"name": "large"}}),
+        json!({"snapshot": {"name": "s"}}),
+    );
+    let alias = json!({"dataSource": {"name": "other"}});
+    let not_ready = json!([{"type": "Ready", "status": "False", "message": "Snapshot not found"}]);
+    let smaller = Some("10Gi is less than the 20Gi of its golden image images/large");
+    let cases = [
+        (NONE, Some("its DataSource images/os is missing")),
+        ("forbidden".into(), None),
+        (json!({"spec": {"source": pvc}}), smaller),
+        (
+            json!({"spec": {"source": alias}, "status": {"source": pvc}}),
+            smaller,
+        ),
+        (
+            json!({"spec": {"source": snapshot}, "status": {"source": pvc}}),
+            None,
+        ),
+        (
+            json!({"spec": {"source": snapshot}, "status": {"conditions": not_ready}}),
+            Some("its DataSource images/os is not ready: Snapshot not found"),
+        ),
+    ];
+    for (source, expected) in cases {
+        let storage = Reads {
+            claims: [(
+                image("large"),
+                lookup(json!({"spec": claim("20Gi", "fast")})),
+            )]
+            .into(),
+            data_sources: [(image("os"), lookup(source.clone()))].into(),
+            ..Reads::default()
+        };
+        let found = disk_problems(&key("w"), &vm, &storage).pop();
+        let expected = expected.map(|cause| format!("disk root: {cause}"));
+        assert_eq!(found.map(|problem| problem.message), expected, "{source}");
+    }
 }
 
 #[test]

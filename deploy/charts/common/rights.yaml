@@ -102,7 +102,7 @@ disks:
       resources: [persistentvolumeclaims]
       verbs: [get, list, watch]
     - apiGroups: [cdi.kubevirt.io]
-      resources: [datavolumes]
+      resources: [datavolumes, datasources]
       verbs: [get, list, watch]
 
 # The infra actuator, when it watches the whole cluster.

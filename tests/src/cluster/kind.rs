@@ -104,6 +104,7 @@ pub const VMIM: Kind = of(
 );
 pub const KUBEVIRT: Kind = of(KUBEVIRT_V1, "KubeVirt", "kubevirts");
 pub const DATA_VOLUME: Kind = of("cdi.kubevirt.io/v1beta1", "DataVolume", "datavolumes");
+pub const DATA_SOURCE: Kind = of("cdi.kubevirt.io/v1beta1", "DataSource", "datasources");
 pub const MACHINE: Kind = of("cluster.x-k8s.io/v1beta2", "Machine", "machines");
 pub const KUBEVIRT_MACHINE: Kind = of(
     "infrastructure.cluster.x-k8s.io/v1alpha1",
