@@ -1,7 +1,7 @@
 //! `decant-actuator-guest --discover`. One real cluster is the management cluster and, under many
 //! names, the guests.
 
-use std::{fs, ops::Deref};
+use std::{fs, ops::Deref, path::Path};
 
 use anyhow::{Result, ensure};
 use decant_proto::v1::{
@@ -29,12 +29,17 @@ struct Rig {
 impl Rig {
     /// Discovers in the namespace of the leased cluster.
     async fn start() -> Result<Self> {
-        let (cluster, decider) = (Guest::lease().await?, Puppet::start().await?);
-        cluster.add_node("node").await?;
+        let cluster = Guest::lease().await?;
         let own = cluster
             .audited_kubeconfig(&cluster.namespace, Program::GuestActuator.name())
             .await?;
-        let launch = decider.actuator(&own)?.args(["--discover"]);
+        Self::with(cluster, &own).await
+    }
+
+    async fn with(cluster: Guest, own: &Path) -> Result<Self> {
+        let decider = Puppet::start().await?;
+        cluster.add_node("node").await?;
+        let launch = decider.actuator(own)?.args(["--discover"]);
         let mut agent = launch
             .flag("--discover-namespace", &cluster.namespace)
             .start()?;
@@ -158,6 +163,42 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
             Ok(())
         })
         .await
+    });
+}
+
+#[test]
+fn a_secret_that_cannot_be_read_delays_no_other_and_is_read_once_it_can_be() {
+    run(async {
+        let cluster = Guest::lease().await?;
+        let namespace = cluster.namespace.clone();
+        let role = |readable: &[&str]| {
+            json!({"metadata": {"name": "agent"}, "rules": [
+                {"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"]},
+                {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": readable},
+            ]})
+        };
+        let binding = json!({
+            "metadata": {"name": "agent"},
+            "roleRef": {"kind": "Role", "name": "agent"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": "agent"}],
+        });
+        cluster
+            .create(kind::ROLE, &namespace, role(&["b-kubeconfig"]))
+            .await?;
+        cluster
+            .create(kind::ROLE_BINDING, &namespace, binding)
+            .await?;
+        let own = cluster.kubeconfig_for(&namespace, "agent").await?;
+        let mut rig = Rig::with(cluster, &own).await?;
+        rig.secret("a-kubeconfig", "value", &rig.kubeconfig).await?;
+        rig.secret("b-kubeconfig", "value", &rig.kubeconfig).await?;
+        rig.serves("b").await?;
+        assert!(rig.agent.unready().await?.contains("a-kubeconfig"));
+
+        let both = role(&["a-kubeconfig", "b-kubeconfig"]);
+        rig.patch(kind::ROLE, &namespace, "agent", both).await?;
+        rig.serves("a").await?;
+        rig.agent.ready().await.map(drop)
     });
 }
 

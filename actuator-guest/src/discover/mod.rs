@@ -1,10 +1,10 @@
 //! `--discover`: serves every guest that has a kubeconfig Secret in the management cluster.
 //!
-//! Only the metadata of Secrets is watched, and only those named like a kubeconfig are read. Each
-//! guest has a task, a client and a link of its own, so one that is dead delays no other.
+//! Each guest has a task, a client and a link of its own, so one that is dead delays no other.
 
 mod kubeconfig;
 mod layout;
+mod secrets;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -13,26 +13,19 @@ use std::{
 
 use decant_runtime::{
     Process,
-    backoff::Backoff,
-    http::Condition,
-    k8s::{self, Event, Key, Watch},
+    k8s::{self, Key},
 };
-use futures::{StreamExt, stream::select_all};
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client};
-use serde::de::IgnoredAny;
+use kube::Client;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::secrets::Secrets;
 use crate::{
     guest::Agent,
     metrics::{Counted, GuestState},
     service::Shown,
 };
-
-const PARALLEL_READS: usize = 8;
-/// A Secret that cannot be read must not hold up those behind it for ever.
-const READ_ATTEMPTS: usize = 8;
 
 /// A Secret that names a guest.
 struct Source {
@@ -75,34 +68,7 @@ pub fn run(
     namespaces: &[String],
     process: &Process,
 ) -> impl Future<Output = ()> + use<> {
-    let scopes: Vec<_> = match namespaces {
-        [] => vec![None],
-        some => some
-            .iter()
-            .map(|namespace| Some(namespace.as_str()))
-            .collect(),
-    };
-    let watches = scopes.into_iter().map(|namespace| {
-        let name = namespace.map_or("secrets".into(), |namespace| {
-            format!("secrets in {namespace}")
-        });
-        let watch = Watch::of::<Secret>(client.clone(), namespace).metadata_only();
-        watch
-            .reporting(process.readiness.condition(&name))
-            .stream::<IgnoredAny>()
-    });
-    let changed = select_all(watches).filter_map(async |event| match event {
-        Event::Applied(key, _) | Event::Malformed(key, _) | Event::Deleted(key) => {
-            layout::may_hold_kubeconfig(&key.name).then_some(key)
-        }
-        Event::Partial(_) | Event::Complete => None,
-    });
-    let readable = process.readiness.condition("kubeconfigs");
-    readable.ready();
-    let mut secrets = changed
-        .map(move |key| read(client.clone(), key, readable.clone()))
-        .buffered(PARALLEL_READS)
-        .boxed();
+    let mut secrets = Secrets::watch(client, namespaces, &process.readiness);
     let mut fleet = Fleet {
         agent,
         guests: HashMap::new(),
@@ -110,32 +76,11 @@ pub fn run(
         hasher: RandomState::new(),
     };
     async move {
-        while let Some(read) = secrets.next().await {
-            if let Some((key, secret)) = read {
-                fleet.update(key, secret).await;
-            }
+        loop {
+            let (key, secret) = secrets.next().await;
+            fleet.update(key, secret).await;
         }
     }
-}
-
-/// The Secret as it is now, if it exists; or nothing if that cannot be found out.
-async fn read(client: Client, key: Key, readable: Condition) -> Option<(Key, Option<Secret>)> {
-    let (secrets, mut backoff) = (Api::namespaced(client, &key.namespace), Backoff::default());
-    for _ in 0..READ_ATTEMPTS {
-        match k8s::call(secrets.get_opt(&key.name)).await {
-            Ok(secret) => {
-                readable.ready();
-                return Some((key, secret));
-            }
-            Err(error) => {
-                let trouble = format!("cannot read the Secret {key}: {}", k8s::describe(&error));
-                tracing::warn!("{trouble}");
-                readable.not_ready(trouble);
-            }
-        }
-        backoff.wait().await;
-    }
-    None
 }
 
 impl Fleet {
