@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::bail;
 use clap::{ArgGroup, builder::BoolishValueParser};
 use decant_runtime::{
     flags::{self, Service},
@@ -12,7 +13,7 @@ use decant_runtime::{
 /// Cordons, drains and uncordons guest nodes at the decider's command
 #[derive(Debug, clap::Parser)]
 #[command(name = "decant-actuator-guest", version)]
-#[command(group = ArgGroup::new("guests").required(true).args(["guest", "discover"]))]
+#[command(group = ArgGroup::new("guests").required(true).multiple(true).args(["guest", "discover"]))]
 pub struct Flags {
     /// Serve this one guest, which the kubeconfig leads to
     #[arg(long, env = "DECANT_GUEST", value_name = "NAMESPACE/NAME", value_parser = key)]
@@ -34,7 +35,7 @@ pub struct Flags {
 
     /// The pod that runs this program inside the guest; it is never evicted
     #[arg(long, env = "DECANT_OWN_POD", value_name = "NAMESPACE/NAME", value_parser = key)]
-    #[arg(conflicts_with = "discover")]
+    #[arg(requires = "guest")]
     pub own_pod: Option<Key>,
 
     /// How long past its grace period a drain waits for a terminating pod
@@ -52,6 +53,17 @@ pub struct Flags {
 
     #[command(flatten)]
     pub service: Service,
+}
+
+impl Flags {
+    /// clap counts `DECANT_DISCOVER=false` as the flag being given, so it cannot judge this.
+    pub fn check(&self) -> anyhow::Result<()> {
+        match (&self.guest, self.discover) {
+            (Some(_), true) => bail!("--guest cannot be used with --discover"),
+            (None, false) => bail!("no guest is named; pass --guest NAMESPACE/NAME or --discover"),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl AsRef<Service> for Flags {

@@ -23,6 +23,7 @@ fn main() -> ExitCode {
 }
 
 async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
+    flags.check()?;
     let security = flags.service.transport.security()?;
     let client = k8s::client(flags.service.kubeconfig.as_deref()).await?;
     let agent = Agent {

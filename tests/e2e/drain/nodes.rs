@@ -281,6 +281,7 @@ fn wrong_flags_get_one_line_with_the_cause() {
             ("--guest=prod", "expected NAMESPACE/NAME"),
             ("--guest=a/b --discover", "cannot be used with"),
             ("--guest=a/b --discover-namespace=a", "cannot be used with"),
+            ("--discover --own-pod=a/b", "--guest"),
             ("--discover --stuck-pod-timeout=60", "with a unit"),
             ("--discover", "cannot use the kubeconfig missing"),
         ] {
@@ -290,6 +291,22 @@ fn wrong_flags_get_one_line_with_the_cause() {
                 code > Some(0) && stderr.lines().count() == 1 && stderr.contains(cause),
                 "{stderr}"
             );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_variable_that_turns_discovery_off_does_not_turn_it_on() {
+    run(async {
+        for (arg, cause) in [
+            ("--log-format=text", "pass --guest"),
+            ("--guest=a/b", "cannot use the kubeconfig missing"),
+        ] {
+            let launch = Puppet::start().await?.actuator("missing".as_ref())?;
+            let launch = launch.env("DECANT_DISCOVER", "false").args([arg]);
+            let stderr = launch.output().await?.stderr;
+            assert!(stderr.contains(cause), "{stderr}");
         }
         Ok(())
     });
