@@ -38,10 +38,22 @@ impl Drop for Counted {
 impl Metrics {
     pub fn new(registry: &decant_runtime::http::Metrics) -> Self {
         let metrics = Self {
-            guests: registry.register("guests", "Guests by the state of our view", <_>::default()),
-            drains: registry.register("drains", "Nodes that are being drained", <_>::default()),
-            pod_calls: registry.register("pod_calls", "Evictions and deletes", <_>::default()),
-            node_writes: registry.register("node_writes", "Writes to Nodes", <_>::default()),
+            guests: registry.register(
+                "guest_views",
+                "Guests by the state of our view",
+                <_>::default(),
+            ),
+            drains: registry.register(
+                "guest_drains",
+                "Nodes that are being drained",
+                <_>::default(),
+            ),
+            pod_calls: registry.register(
+                "guest_pod_calls",
+                "Evictions and deletes",
+                <_>::default(),
+            ),
+            node_writes: registry.register("guest_node_writes", "Writes to Nodes", <_>::default()),
         };
         for state in [
             GuestState::Complete,

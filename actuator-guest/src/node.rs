@@ -102,7 +102,7 @@ impl Change {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cordon(_) => "cordon",
-            Self::Mark(_) => "mark",
+            Self::Mark(_) => "adopt",
             Self::Release => "uncordon",
             Self::Announce(_) => "announce",
             Self::Retract => "retract",

@@ -63,7 +63,7 @@ pub struct Errands {
 
 impl Errands {
     pub fn new(api: Api, client: kube::Client) -> Self {
-        let events = Events::new(client, "decant-actuator-infra");
+        let events = Events::new(client, "decant");
         Self {
             api,
             events,

@@ -159,7 +159,7 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
             .until(&rig.id("a"), |heard| heard.open == 0)
             .await?;
         eventually("one guest is counted", async || {
-            ensure!(rig.agent.metric("decant_guests{").await? == 1.0);
+            ensure!(rig.agent.metric("decant_guest_views{").await? == 1.0);
             Ok(())
         })
         .await
@@ -228,7 +228,9 @@ fn a_kubeconfig_that_names_a_program_or_a_file_is_refused_with_the_reason() {
         assert_eq!(rig.decider.guests(), [rig.id("good")]);
         assert!(!trace.exists() && !rig.agent.log().contains("hunter2"));
         assert_eq!(
-            rig.agent.metric("decant_guests{state=\"refused\"").await?,
+            rig.agent
+                .metric("decant_guest_views{state=\"refused\"")
+                .await?,
             3.0
         );
         let mut api =
@@ -286,7 +288,9 @@ fn dead_guests_delay_no_other_and_leave_the_actuator_ready() {
             .await?;
         assert!(rig.pods_on("node").await?.is_empty());
         assert_eq!(
-            rig.agent.metric("decant_guests{state=\"partial\"").await?,
+            rig.agent
+                .metric("decant_guest_views{state=\"partial\"")
+                .await?,
             20.0
         );
         rig.agent.ready().await?;

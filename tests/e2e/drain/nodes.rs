@@ -239,9 +239,9 @@ fn a_drain_shows_in_the_agents_state_metrics_and_spans() {
         assert_eq!(state["nodes"][0]["cordoned"], true);
         assert_eq!(state["tasks"][0]["report"]["outcome"], "OUTCOME_DONE");
         for series in [
-            "decant_drains ",
-            "decant_guests{state=\"complete\"",
-            "decant_node_writes_total",
+            "decant_guest_drains ",
+            "decant_guest_views{state=\"complete\"",
+            "decant_guest_node_writes_total",
         ] {
             assert_eq!(rig.agent.metric(series).await?, 1.0, "{series}");
         }
@@ -250,7 +250,7 @@ fn a_drain_shows_in_the_agents_state_metrics_and_spans() {
         eventually("the calls are beneath the command's span", async || {
             ensure!(
                 rig.agent
-                    .metric("decant_pod_calls_total{call=\"evict\"")
+                    .metric("decant_guest_pod_calls_total{call=\"evict\"")
                     .await?
                     == 1.0
             );
