@@ -6,6 +6,7 @@ mod nodes;
 mod pods;
 mod refusals;
 mod waits;
+mod webhook;
 
 use std::{ops::Deref, time::Duration};
 

@@ -5,53 +5,10 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use axum::{Json, Router, routing::post};
-use decant_tests::{cluster::ca_bundle, run};
+use decant_tests::run;
 use tokio::sync::watch;
 
-use super::*;
-
-impl Rig {
-    /// Puts a webhook on a resource, and waits until it is in force. `verdict` gets the admission
-    /// request, and returns the status of a denial.
-    pub(super) async fn webhook<F: Future<Output = Option<Value>> + Send>(
-        &self,
-        operation: &str,
-        resource: &str,
-        verdict: impl Fn(Value) -> F + Clone + Send + Sync + 'static,
-    ) -> Result<()> {
-        let review = move |Json(mut review): Json<Value>| async move {
-            let request = review["request"].take();
-            let uid = request["uid"].clone();
-            let denial = match request["dryRun"] == true {
-                true => Some(json!({"message": "in force"})),
-                false => verdict(request).await,
-            };
-            review["response"] = json!({"uid": uid, "allowed": denial.is_none(), "status": denial});
-            Json(review)
-        };
-        let addr = self
-            .serve_https(Router::new().route("/", post(review)))
-            .await?;
-        let rule = |operation, resource| json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": [resource]});
-        let webhook = json!({
-            "name": "tenant.decant.dev", "sideEffects": "None", "admissionReviewVersions": ["v1"],
-            "clientConfig": {"url": format!("https://{addr}/"), "caBundle": ca_bundle()},
-            "rules": [rule(operation, resource), rule("CREATE", "services")], "timeoutSeconds": 30,
-        });
-        let configuration = json!({"metadata": {"name": "tenant"}, "webhooks": [webhook]});
-        self.create(kind::VALIDATING_WEBHOOK, "", configuration)
-            .await?;
-        let probe = json!({"metadata": {"name": "probe"}, "spec": {"ports": [{"port": 1}]}});
-        let path = kind::SERVICE.path(&self.namespace, "") + "?dryRun=All";
-        eventually("the webhook is in force", async || {
-            let answer = self.call("POST", &path, &probe).await;
-            ensure!(answer.is_err_and(|error| format!("{error:#}").contains("in force")));
-            Ok(())
-        })
-        .await
-    }
-}
+use super::{webhook::allow_once_open, *};
 
 #[test]
 fn a_pod_that_its_pdb_blocks_holds_up_no_other_and_goes_when_the_pdb_allows() {
@@ -127,16 +84,7 @@ fn throttling_is_told_from_a_pdb_and_its_retry_after_is_honoured() {
             decant_tests::Cluster::start_with("throttled", &["--enable-priority-and-fairness"]);
         let rig = Rig::with(Guest::own(cluster.await?).await?, |launch| launch).await?;
         let (open, is_open) = watch::channel(false);
-        let slow = move |_| {
-            let mut is_open = is_open.clone();
-            async move {
-                is_open
-                    .wait_for(|open| *open)
-                    .await
-                    .map(|_| None)
-                    .unwrap_or_default()
-            }
-        };
+        let slow = move |_| allow_once_open(is_open.clone());
         rig.pod("a", json!({})).await?;
         rig.pod("b", json!({})).await?;
         rig.webhook("CREATE", "pods/eviction", slow).await?;
@@ -229,11 +177,7 @@ fn a_pod_in_a_terminating_namespace_is_left_to_the_namespace_controller() {
 fn a_missing_right_is_named_and_the_drain_goes_on_once_it_is_given() {
     run(async {
         let guest = Guest::lease().await?;
-        let roles = kind::of(
-            "rbac.authorization.k8s.io/v1",
-            "ClusterRole",
-            "clusterroles",
-        );
+        let roles = kind::CLUSTER_ROLE;
         let name = guest.namespace.clone();
         let rules = |resources| json!({"rules": [{"apiGroups": [""], "resources": resources, "verbs": ["*"]}]});
         let mut role = rules(json!(["nodes"]));
@@ -342,14 +286,7 @@ fn evictions_run_sixteen_at_a_time_and_a_withdrawal_starts_no_more() {
         let counter = calls.clone();
         let hold = move |_| {
             counter.fetch_add(1, Relaxed);
-            let mut is_open = is_open.clone();
-            async move {
-                is_open
-                    .wait_for(|open| *open)
-                    .await
-                    .map(|_| None)
-                    .unwrap_or_default()
-            }
+            allow_once_open(is_open.clone())
         };
         rig.webhook("CREATE", "pods/eviction", hold).await?;
         rig.drain();
