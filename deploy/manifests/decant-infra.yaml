@@ -98,6 +98,7 @@ rules:
     - cdi.kubevirt.io
     resources:
     - datavolumes
+    - datasources
     verbs:
     - get
     - list

@@ -156,6 +156,7 @@ rules:
     - cdi.kubevirt.io
     resources:
     - datavolumes
+    - datasources
     verbs:
     - get
     - list
