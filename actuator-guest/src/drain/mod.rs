@@ -142,6 +142,7 @@ impl Drain {
             patience: self.patience,
             daemon_set_exists: &|uid| self.view.daemon_set_exists(uid),
             budgets_known: self.view.budgets_known(),
+            over_budget: rules::over_budget(&self.view.pods),
         })
     }
 

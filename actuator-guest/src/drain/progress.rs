@@ -13,7 +13,7 @@ use super::{
     Drain,
     budget::expected_refusal,
     pod::{DRAIN_LABEL, Wish},
-    refusal::Refusal,
+    refusal::{Cause, Refusal},
     rules::{Action, MOST_RETURNS, Need, Tracked, Window, need},
     view::Departure,
 };
@@ -121,6 +121,11 @@ fn waiting(key: &Key, tracked: &Tracked, need: Need) -> Option<Blocker> {
             "WaitCompleted",
             format!("its label {DRAIN_LABEL} asks to let it finish"),
         ),
+        Need::Budget => {
+            let message = "it keeps coming back, with more such pods than its PDB lets go down";
+            let refusal = Refusal::new(Cause::DisruptionBudget, message);
+            return Some(refused(key, tracked, &refusal, tracked.first_seen));
+        }
         Need::Unknown if tracked.pod.wish == Wish::Unreadable => {
             ("Unreadable", "the pod does not decode".into())
         }

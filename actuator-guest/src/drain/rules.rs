@@ -1,7 +1,7 @@
 //! The rules of a drain, as pure functions: what each pod needs, and which calls come next.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -104,6 +104,8 @@ pub struct Facts<'a> {
     /// Whether the DaemonSet of this UID exists; `None` while that is not known.
     pub daemon_set_exists: &'a dyn Fn(&str) -> Option<bool>,
     pub budgets_known: bool,
+    /// See [`over_budget`].
+    pub over_budget: HashSet<&'a str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +113,8 @@ pub enum Need {
     Eviction,
     /// It is to run to its end.
     Completion,
+    /// It keeps coming back, and its PDB is spent on others that do. An eviction would not help.
+    Budget,
     /// It is terminating, and is waited for until then.
     Exit(Timestamp),
     /// We cannot tell yet.
@@ -127,7 +131,7 @@ impl Need {
     pub fn is_awaited(self) -> bool {
         matches!(
             self,
-            Self::Eviction | Self::Completion | Self::Exit(_) | Self::Unknown
+            Self::Eviction | Self::Completion | Self::Budget | Self::Exit(_) | Self::Unknown
         )
     }
 }
@@ -174,8 +178,18 @@ pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
         // To leave a pod is to take it down with the VM, so its PDB has a say in that too.
         _ if !facts.budgets_known => Need::Unknown,
         _ if matches!(forecast(pod, &tracked.budgets), Forecast::Refused) => Need::Eviction,
+        _ if facts.over_budget.contains(pod.uid.as_str()) => Need::Budget,
         _ => Need::KeepsReturning,
     }
+}
+
+/// The UIDs of pods that keep coming back, beyond those that their PDB lets go down together.
+pub fn over_budget(pods: &BTreeMap<Key, Tracked>) -> HashSet<&str> {
+    let mut spending = Spending::default();
+    pods.iter()
+        .filter(|(key, tracked)| tracked.returns >= MOST_RETURNS && !spending.take(key, tracked))
+        .map(|(_, tracked)| tracked.pod.uid.as_str())
+        .collect()
 }
 
 #[derive(Debug, Default)]
@@ -215,10 +229,10 @@ pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
             }
             Need::Unknown => continue,
             _ if late && deleting => Some((delete(), tracked.retry_at)),
-            _ if late && (need == Need::Completion || refusal.is_some()) => {
+            _ if late && (need != Need::Eviction || refusal.is_some()) => {
                 Some((delete(), facts.now))
             }
-            Need::Completion => None,
+            Need::Completion | Need::Budget => None,
             _ if tracked.pod.critical && ordinary_left && !late => None,
             _ if refusal.is_some_and(|cause| cause.is_budget())
                 && tracked.changed

@@ -367,6 +367,31 @@ fn a_pod_that_keeps_coming_back_is_left_once_its_budget_agrees() {
 }
 
 #[test]
+fn pods_that_keep_coming_back_are_left_only_if_their_budget_allows_them_all() {
+    for force in [false, true] {
+        let mut bench = Bench::new(force, []);
+        for names in [["a", "b"], ["c", "d"], ["e", "f"]] {
+            names.into_iter().for_each(|name| bench.apply(pod(name)));
+            assert_eq!(bench.calls().len(), 2);
+            names.into_iter().for_each(|name| bench.goes(name));
+        }
+        bench.budget(1);
+        bench.apply(pod("g"));
+        bench.apply(pod("h"));
+        assert_eq!(bench.calls(), NONE);
+        let blocker = bench.progress().blockers.remove(0);
+        assert_eq!((&*blocker.pod, &*blocker.pdb), ("ns/h", "pdb"));
+        if force {
+            bench.now = bench.wake.unwrap();
+            assert_eq!(bench.calls(), ["delete h 30"]);
+        } else {
+            bench.budget(2);
+            assert_eq!(bench.calls(), ["list"]);
+        }
+    }
+}
+
+#[test]
 fn a_daemon_sets_pod_is_not_taken_for_an_orphan_before_the_list_is_in() {
     let mut bench = Bench::new(
         false,
