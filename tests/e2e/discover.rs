@@ -1,7 +1,7 @@
 //! `decant-actuator-guest --discover`. One real cluster is the management cluster and, under many
 //! names, the guests.
 
-use std::{fs, ops::Deref};
+use std::{fs, ops::Deref, path::Path};
 
 use anyhow::{Result, ensure};
 use decant_proto::v1::{
@@ -29,12 +29,17 @@ struct Rig {
 impl Rig {
     /// Discovers in the namespace of the leased cluster.
     async fn start() -> Result<Self> {
-        let (cluster, decider) = (Guest::lease().await?, Puppet::start().await?);
-        cluster.add_node("node").await?;
+        let cluster = Guest::lease().await?;
         let own = cluster
             .audited_kubeconfig(&cluster.namespace, Program::GuestActuator.name())
             .await?;
-        let launch = decider.actuator(&own)?.args(["--discover"]);
+        Self::with(cluster, &own).await
+    }
+
+    async fn with(cluster: Guest, own: &Path) -> Result<Self> {
+        let decider = Puppet::start().await?;
+        cluster.add_node("node").await?;
+        let launch = decider.actuator(own)?.args(["--discover"]);
         let mut agent = launch
             .flag("--discover-namespace", &cluster.namespace)
             .start()?;
@@ -154,10 +159,46 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
             .until(&rig.id("a"), |heard| heard.open == 0)
             .await?;
         eventually("one guest is counted", async || {
-            ensure!(rig.agent.metric("decant_guests{").await? == 1.0);
+            ensure!(rig.agent.metric("decant_guest_views{").await? == 1.0);
             Ok(())
         })
         .await
+    });
+}
+
+#[test]
+fn a_secret_that_cannot_be_read_delays_no_other_and_is_read_once_it_can_be() {
+    run(async {
+        let cluster = Guest::lease().await?;
+        let namespace = cluster.namespace.clone();
+        let role = |readable: &[&str]| {
+            json!({"metadata": {"name": "agent"}, "rules": [
+                {"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"]},
+                {"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"], "resourceNames": readable},
+            ]})
+        };
+        let binding = json!({
+            "metadata": {"name": "agent"},
+            "roleRef": {"kind": "Role", "name": "agent"},
+            "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": "agent"}],
+        });
+        cluster
+            .create(kind::ROLE, &namespace, role(&["b-kubeconfig"]))
+            .await?;
+        cluster
+            .create(kind::ROLE_BINDING, &namespace, binding)
+            .await?;
+        let own = cluster.kubeconfig_for(&namespace, "agent").await?;
+        let mut rig = Rig::with(cluster, &own).await?;
+        rig.secret("a-kubeconfig", "value", &rig.kubeconfig).await?;
+        rig.secret("b-kubeconfig", "value", &rig.kubeconfig).await?;
+        rig.serves("b").await?;
+        assert!(rig.agent.unready().await?.contains("a-kubeconfig"));
+
+        let both = role(&["a-kubeconfig", "b-kubeconfig"]);
+        rig.patch(kind::ROLE, &namespace, "agent", both).await?;
+        rig.serves("a").await?;
+        rig.agent.ready().await.map(drop)
     });
 }
 
@@ -187,7 +228,9 @@ fn a_kubeconfig_that_names_a_program_or_a_file_is_refused_with_the_reason() {
         assert_eq!(rig.decider.guests(), [rig.id("good")]);
         assert!(!trace.exists() && !rig.agent.log().contains("hunter2"));
         assert_eq!(
-            rig.agent.metric("decant_guests{state=\"refused\"").await?,
+            rig.agent
+                .metric("decant_guest_views{state=\"refused\"")
+                .await?,
             3.0
         );
         let mut api =
@@ -245,7 +288,9 @@ fn dead_guests_delay_no_other_and_leave_the_actuator_ready() {
             .await?;
         assert!(rig.pods_on("node").await?.is_empty());
         assert_eq!(
-            rig.agent.metric("decant_guests{state=\"partial\"").await?,
+            rig.agent
+                .metric("decant_guest_views{state=\"partial\"")
+                .await?,
             20.0
         );
         rig.agent.ready().await?;
