@@ -2,17 +2,13 @@
 
 use std::{collections::BTreeMap, rc::Rc};
 
-use decant_core::{
-    Core, EvacuationId, Input, Written,
-    command::{Action, Dispatch, Target},
-    machine::{Fence, Machine, MachineCommand, MachineId, Remediation},
-    record::Record,
-};
+use decant_core::{Core, EvacuationId, Input, Written, machine::MachineId, record::Record};
 use jiff::Timestamp;
 
 use crate::{
     agenda::{Lane, Ms, SECOND, ms, tell, timestamp},
     agents::{self, Peer, Stream},
+    capi,
     coverage::Sight,
     sim::Sim,
     store, story,
@@ -35,7 +31,7 @@ pub struct Term {
     /// How far its clock is ahead.
     skew: Ms,
     versions: BTreeMap<EvacuationId, u64>,
-    machine_commands: BTreeMap<MachineId, MachineCommand>,
+    pub machine_tasks: BTreeMap<MachineId, capi::Task>,
     /// Its writes that have had no answer.
     writing: usize,
     settles_soon: bool,
@@ -84,7 +80,12 @@ impl Sim {
             Event::Settle => self.settle(term),
             Event::Wake if self.terms[term].wake == Some(self.agenda.now) => self.settle(term),
             Event::Wake => {}
-            Event::Input(input) => self.input(term, input),
+            Event::Input(input) => {
+                if let Input::Machine(id, Some(machine)) = &input {
+                    self.saw_machine(term, id, machine);
+                }
+                self.input(term, input);
+            }
             Event::Policies(terms) => {
                 let guests = self.world.guests.iter().zip(&terms);
                 let policies = guests.map(|(guest, terms)| terms.policy(&guest.id));
@@ -163,25 +164,6 @@ impl Sim {
         guests.map(|guest| guest.terms.clone()).collect()
     }
 
-    /// The fence is probed only once the Machines are known.
-    pub fn list_machines(&mut self, term: usize) {
-        let vms = self.world.vms.iter();
-        let machines: Vec<_> = vms
-            .filter_map(|vm| vm.machine_id.clone().zip(vm.machine.clone()))
-            .collect();
-        let unprobed = machines.iter().map(|(id, machine)| {
-            let machine = Machine {
-                fence: Fence::Unknown,
-                ..machine.clone()
-            };
-            Input::Machine(id.clone(), Some(machine))
-        });
-        let probed = (machines.iter()).map(|(id, it)| Input::Machine(id.clone(), Some(it.clone())));
-        for input in unprobed.chain([Input::MachinesSynced(true)]).chain(probed) {
-            self.terms[term].watches[1].send(&mut self.agenda, (term, Event::Input(input)));
-        }
-    }
-
     /// Its agents find out within `unnoticed`.
     pub fn end_term(&mut self, term: usize, unnoticed: Ms) {
         tell!(self.agenda, "leader {term} ends");
@@ -228,7 +210,7 @@ impl Sim {
         (it.settles_soon, it.settled_at) = (false, self.agenda.now);
         let Some(core) = &mut it.core else { return };
         let mut output = core.settle(now);
-        if core.is_deposed() {
+        if core.deposed_by().is_some() {
             self.agenda.count("leader deposed by the store");
             return self.end_term(term, 100);
         }
@@ -322,48 +304,6 @@ impl Sim {
             let answer = Event::Answer(id, Some(version), written);
             self.agenda.after(1..30, (term, answer));
         }
-    }
-
-    pub fn command_machine(&mut self, term: usize, dispatch: Dispatch) {
-        let Target::Machine(id) = dispatch.target else {
-            return;
-        };
-        let commands = &mut self.terms[term].machine_commands;
-        commands.remove(&id);
-        if let Some(Action::Machine(command)) = dispatch.command.map(|it| it.action) {
-            commands.insert(id.clone(), command);
-            let longest = self.agenda.pick(&[50, 50, 50, 20 * SECOND]);
-            (self.agenda).after(1..longest, (term, Event::PatchMachine(id)));
-        }
-    }
-
-    fn patch_machine(&mut self, term: usize, id: &MachineId) {
-        let mut vms = self.world.vms.iter();
-        let vm = vms.position(|vm| vm.machine.is_some() && vm.machine_id.as_ref() == Some(id));
-        let (Some(vm), Some(command)) = (vm, self.terms[term].machine_commands.get(id)) else {
-            return;
-        };
-        tell!(self.agenda, "Machine {}: {command:?}", id.name);
-        let (from, to) = match command {
-            MachineCommand::SkipRemediation => (Remediation::Allowed, Remediation::SkippedByUs),
-            MachineCommand::AllowRemediation => (Remediation::SkippedByUs, Remediation::Allowed),
-            MachineCommand::ClearEviction => {
-                return self.world.edit_machine(vm, |it| it.eviction = None);
-            }
-            MachineCommand::Delete { uid } => {
-                if self.world.vms[vm].machine.iter().any(|it| it.uid == *uid) {
-                    self.agenda.count("Machine deleted");
-                    self.world.delete_machine(vm, &mut self.agenda);
-                }
-                return;
-            }
-        };
-        self.agenda.count("remediation mark written");
-        self.world.edit_machine(vm, |machine| {
-            if machine.remediation == from {
-                machine.remediation = to;
-            }
-        });
     }
 
     /// Has the checker look at the records if, by `time`, the leader has had a while to store all

@@ -5,6 +5,7 @@
 
 mod agenda;
 mod agents;
+mod capi;
 mod check;
 mod coverage;
 mod decider;

@@ -142,8 +142,14 @@ impl Checker {
                 let down = vms.any(|(index, vm)| {
                     vm.node.as_ref() == Some(name) && vm.is_wanted() && !world.has_true_node(index)
                 });
-                let forged = (guest.forged && name.as_str().starts_with("forged"))
-                    || (world.has_false_nodes(index) && !node.shown.ready);
+                // So does one that passed for the node of a VM that went down.
+                let rebooted = node.shown.ready
+                    && node
+                        .shown
+                        .cordon
+                        .iter()
+                        .all(|it| it.boot_id != node.shown.boot_id);
+                let forged = world.has_false_nodes(index) && !rebooted;
                 require!(
                     Undo,
                     claimed || down || forged || node.shown.cordon.is_none(),
