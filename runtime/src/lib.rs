@@ -43,7 +43,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 }
 
 /// Tells this replica from others: the name of its pod or machine.
-pub fn replica_name() -> String {
+fn replica_name() -> String {
     let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname"));
     text::clean(name.as_deref().unwrap_or("unknown").trim(), 63)
 }

@@ -20,7 +20,7 @@ use crate::{
     pki::Certificate,
 };
 
-pub const CONFIG_MAP: &str = "decant-revoked";
+const CONFIG_MAP: &str = "decant-revoked";
 const KEY: &str = "identities";
 
 /// For each identity, the start of its first good certificate, if it has any.

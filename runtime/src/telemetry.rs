@@ -15,7 +15,7 @@ use anyhow::Context as _;
 use opentelemetry::{
     Context, KeyValue,
     trace::{
-        Span as _, SpanBuilder, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId,
+        Span as _, SpanBuilder, SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId,
         TraceState, TracerProvider,
     },
 };
@@ -194,7 +194,6 @@ pub struct FinishedSpan {
     pub start: SystemTime,
     pub end: SystemTime,
     pub attributes: Vec<(&'static str, String)>,
-    pub error: Option<String>,
 }
 
 impl FinishedSpan {
@@ -216,9 +215,6 @@ impl FinishedSpan {
             )
             .start_with_context(&provider.tracer("decant"), &parent.unwrap_or_default());
         GIVEN.set(None);
-        if let Some(error) = self.error {
-            span.set_status(Status::error(error));
-        }
         span.end_with_timestamp(self.end);
     }
 }

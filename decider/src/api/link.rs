@@ -25,6 +25,7 @@ use crate::{
     leader::{
         Leader, Mailbox,
         agents::{Replica, Seat, Subject},
+        term_over,
     },
     wire::inbound,
 };
@@ -47,9 +48,7 @@ pub fn open(
     let (outbox, messages) = mpsc::channel(OUTBOX);
     let (end, ended) = oneshot::channel();
     tokio::spawn(serve(mailbox, peer, request.into_inner(), outbox, end));
-    let last = ended.map(|why| {
-        Err(why.unwrap_or_else(|_| Status::unavailable("this replica no longer leads")))
-    });
+    let last = ended.map(|why| Err(why.unwrap_or_else(|_| term_over())));
     Ok(ReceiverStream::new(messages)
         .map(Ok)
         .chain(last.into_stream())

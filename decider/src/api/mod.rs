@@ -1,5 +1,6 @@
 //! The decider's two gRPC services. The edge has checked each caller's role by the time it is here.
 
+mod diagnose;
 mod link;
 mod names;
 mod orders;
@@ -112,7 +113,7 @@ impl DeciderService for DeciderApi {
     }
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Answer<DiagnoseResponse> {
-        self.read(request, read::diagnose).await
+        self.read(request, diagnose::diagnose).await
     }
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {

@@ -11,7 +11,7 @@ use tonic::{Request, Status};
 
 use super::names;
 use crate::{
-    leader::Door,
+    leader::{Door, Leader},
     store::controls,
     wire::{inbound, outbound},
 };
@@ -52,7 +52,7 @@ impl Caller {
         action: OrderKind,
     ) -> Result<pb::Evacuation, Status> {
         let target = target.to_owned();
-        let accept = move |leader: &mut crate::leader::Leader| {
+        let accept = move |leader: &mut Leader| {
             let record = names::evacuation(&leader.core, &target)?;
             let (id, before) = (
                 record.id.clone(),
@@ -103,7 +103,7 @@ impl Caller {
         action: OrderKind,
     ) -> Result<(String, pb::Order), Status> {
         let typed = infra.to_owned();
-        let look = move |leader: &mut crate::leader::Leader| {
+        let look = move |leader: &mut Leader| {
             (
                 names::infra(&leader.core, &typed),
                 leader.clock.now(),

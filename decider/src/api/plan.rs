@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::names;
 use crate::{
-    leader::{Mailbox, agents::Subject},
+    leader::{Leader, Mailbox, agents::Subject},
     wire::{inbound, outbound},
 };
 
@@ -23,7 +23,7 @@ pub async fn plan(mailbox: Mailbox, request: pb::PlanRequest) -> Result<pb::Plan
     if request.hosts.is_empty() {
         return Err(Status::invalid_argument("name at least one host"));
     }
-    let look = move |leader: &mut crate::leader::Leader| {
+    let look = move |leader: &mut Leader| {
         let core = &leader.core;
         let hosts: BTreeSet<_> = request
             .hosts

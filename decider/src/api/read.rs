@@ -10,15 +10,14 @@ use tokio_stream::wrappers::BroadcastStream;
 use tonic::Status;
 
 use super::{Stream, names};
-use crate::{leader::Leader, wire::outbound};
+use crate::{
+    leader::{Leader, term_over},
+    wire::outbound,
+};
 
 /// A page of records with full histories stays under gRPC's usual limit of 4 MiB.
 const PAGE_SIZE: usize = 500;
 const PAGE_BYTES: usize = 3 << 20;
-/// More than anyone reads. The rest are counted.
-const FINDINGS_PER_CHECK: usize = 100;
-/// The first to have evacuate/cancel.
-const CANCEL_SINCE: (u32, u32) = (1, 7);
 
 /// A filter whose host is resolved.
 struct Selection {
@@ -136,9 +135,7 @@ pub fn watch_evacuations(
             ))),
         })
     });
-    let end = stream::once(ready(Err(Status::unavailable(
-        "this replica no longer leads; call again",
-    ))));
+    let end = stream::once(ready(Err(term_over())));
     let events = stream::iter(present.into_iter().chain([Event::Synced(true)]).map(Ok))
         .chain(changes)
         .chain(end);
@@ -209,78 +206,4 @@ pub fn list_hosts(leader: &Leader, request: ListHostsRequest) -> Result<ListHost
         hosts: hosts.collect(),
         now: Some(timestamp(leader.clock.now())),
     })
-}
-
-pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse, Status> {
-    let mut findings = Vec::new();
-    for of_check in leader.core.diagnose().chunk_by(|a, b| a.check == b.check) {
-        let all = of_check.iter().map(|it| Finding {
-            check: format!("{:?}", it.check).to_lowercase(),
-            error: it.error,
-            subject: it.subject.clone(),
-            message: it.message.clone(),
-            fix: it.fix.clone(),
-        });
-        let more = of_check.len().saturating_sub(FINDINGS_PER_CHECK);
-        let rest = all.clone().nth(FINDINGS_PER_CHECK).map(|next| Finding {
-            subject: format!("{} and {} more", next.subject, more - 1),
-            ..next
-        });
-        findings.extend(all.take(FINDINGS_PER_CHECK).chain(rest));
-    }
-    // The core knows that a fence is missing, and the probe knows why.
-    let fences = leader.capi.fences();
-    for finding in findings
-        .iter_mut()
-        .filter(|finding| finding.check == "fence" && !finding.error)
-    {
-        let namespace = finding.subject.split('/').next();
-        let probed = fences
-            .iter()
-            .find(|(name, _)| Some(name.as_str()) == namespace);
-        let cause = probed
-            .and_then(|(_, fence)| fence.clone().err())
-            .or_else(|| leader.capi.limitations().pop());
-        finding.fix = cause.unwrap_or_else(|| finding.fix.clone());
-    }
-    for agent in leader.list_agents() {
-        let Some(cluster) = agent.cluster else {
-            continue;
-        };
-        let mut warn = |message: String, fix: &str| {
-            findings.push(Finding {
-                check: "kubevirt".to_owned(),
-                error: false,
-                subject: agent.name.clone(),
-                message,
-                fix: fix.to_owned(),
-            });
-        };
-        let mut numbers = cluster
-            .kubevirt_version
-            .trim_start_matches('v')
-            .split('.')
-            .map(|number| number.parse::<u32>().ok());
-        if numbers
-            .next()
-            .flatten()
-            .zip(numbers.next().flatten())
-            .is_some_and(|version| version < CANCEL_SINCE)
-        {
-            warn(
-                format!(
-                    "KubeVirt {} cannot clear a mark, so a cancelled evacuation leaves its mark behind",
-                    cluster.kubevirt_version
-                ),
-                "upgrade to KubeVirt 1.7 or later",
-            );
-        }
-        for limitation in cluster.limitations {
-            warn(
-                limitation,
-                "if the feature is wanted, install what is missing or give the infra actuator the right to read it",
-            );
-        }
-    }
-    Ok(DiagnoseResponse { findings })
 }

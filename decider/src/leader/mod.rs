@@ -74,7 +74,7 @@ impl Mailbox {
     }
 }
 
-fn term_over() -> Status {
+pub fn term_over() -> Status {
     Status::unavailable("this replica no longer leads; call again")
 }
 

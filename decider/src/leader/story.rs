@@ -89,7 +89,6 @@ pub fn export_spans(before: Option<&Record>, record: &Record) -> Vec<(Phase, Sig
             start: start.into(),
             end: end.into(),
             attributes,
-            error: None,
         }
         .export();
     };

@@ -120,7 +120,7 @@ impl Evacuations {
                     Err(error) if k8s::code(&error) == Some(409) => {
                         let current = self.api.get(record.id.as_str()).await?;
                         let found = version_of(&current);
-                        match decode(&current).map(Object::record) {
+                        match convert(&current).map(Object::record) {
                             Ok(Ok(current)) => {
                                 return Ok((Written::Conflict(Box::new(current)), found));
                             }
@@ -210,10 +210,6 @@ fn version_of(object: &DynamicObject) -> Version {
         .as_ref()
         .and_then(|version| version.parse().ok())
         .unwrap_or_default()
-}
-
-fn decode(object: &DynamicObject) -> kube::Result<Object> {
-    convert(object)
 }
 
 fn convert<T: serde::de::DeserializeOwned>(value: &impl serde::Serialize) -> kube::Result<T> {

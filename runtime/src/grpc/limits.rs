@@ -21,9 +21,9 @@ use crate::{
 /// Four times the size into which agents split their updates.
 pub const MESSAGE_BYTES: usize = 1024 * 1024;
 /// A message counts once more for each this many bytes, so that the rate bounds bytes too.
-pub const BYTES_PER_MESSAGE: usize = 4096;
+const BYTES_PER_MESSAGE: usize = 4096;
 /// A sender may use this many seconds' worth of its rate at once, as for a snapshot.
-pub const BURST_SECONDS: u32 = 20;
+const BURST_SECONDS: u32 = 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

@@ -1,14 +1,14 @@
 //! The gRPC server of each service, with reflection and health.
 //!
 //! One tower layer checks every call against the caller's [`Rule`]s and every message against the
-//! [`limits`]. Handlers get the caller from [`Peer::of`], to check whom a message may speak for.
+//! limits. Handlers get the caller from [`Peer::of`], to check whom a message may speak for.
 //!
 //! Connections are served here rather than by tonic, so that one can be ended when its certificate
 //! expires or is revoked, or when this replica stops leading.
 
 mod forward;
 mod guard;
-pub mod limits;
+mod limits;
 mod peer;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,89 @@
+//! The Diagnose call: the core's findings, and what only the service around it knows.
+
+use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding, InfraCluster};
+use tonic::Status;
+
+use crate::{capi::Capi, leader::Leader};
+
+/// More than anyone reads. The rest are counted.
+const FINDINGS_PER_CHECK: usize = 100;
+/// The first KubeVirt to have evacuate/cancel.
+const CANCEL_SINCE: (u32, u32) = (1, 7);
+
+pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse, Status> {
+    let mut findings = Vec::new();
+    for of_check in leader.core.diagnose().chunk_by(|a, b| a.check == b.check) {
+        let all = of_check.iter().map(|it| Finding {
+            check: format!("{:?}", it.check).to_lowercase(),
+            error: it.error,
+            subject: it.subject.clone(),
+            message: it.message.clone(),
+            fix: it.fix.clone(),
+        });
+        findings.extend(shortened(all.collect()));
+    }
+    explain_fences(&mut findings, &leader.capi);
+    for agent in leader.list_agents() {
+        if let Some(cluster) = agent.cluster {
+            findings.extend(of_kubevirt(&agent.name, cluster));
+        }
+    }
+    Ok(DiagnoseResponse { findings })
+}
+
+/// The first findings of one check, and one that stands for the rest.
+fn shortened(mut findings: Vec<Finding>) -> Vec<Finding> {
+    if findings.len() > FINDINGS_PER_CHECK {
+        let more = findings.len() - FINDINGS_PER_CHECK - 1;
+        findings.truncate(FINDINGS_PER_CHECK + 1);
+        findings[FINDINGS_PER_CHECK].subject += &format!(" and {more} more");
+    }
+    findings
+}
+
+/// The core knows that a fence is missing, and the probe knows why.
+fn explain_fences(findings: &mut [Finding], capi: &Capi) {
+    let fences = capi.fences();
+    for finding in findings
+        .iter_mut()
+        .filter(|finding| finding.check == "fence" && !finding.error)
+    {
+        let namespace = finding.subject.split('/').next();
+        let probed = fences
+            .iter()
+            .find(|(name, _)| Some(name.as_str()) == namespace);
+        if let Some(cause) = probed
+            .and_then(|(_, fence)| fence.clone().err())
+            .or_else(|| capi.limitations().pop())
+        {
+            finding.fix = cause;
+        }
+    }
+}
+
+fn of_kubevirt(infra: &str, cluster: InfraCluster) -> Vec<Finding> {
+    let warning = |message, fix: &str| Finding {
+        check: "kubevirt".to_owned(),
+        error: false,
+        subject: infra.to_owned(),
+        message,
+        fix: fix.to_owned(),
+    };
+    let version = &cluster.kubevirt_version;
+    let old = release(version).is_some_and(|release| release < CANCEL_SINCE);
+    let old = old.then(|| {
+        warning(
+            format!("KubeVirt {version} cannot clear a mark, so a cancelled evacuation leaves its mark behind"),
+            "upgrade to KubeVirt 1.7 or later",
+        )
+    });
+    let fix = "if the feature is wanted, install what is missing or give the infra actuator the right to read it";
+    let limitations = cluster.limitations.into_iter().map(|it| warning(it, fix));
+    old.into_iter().chain(limitations).collect()
+}
+
+/// The first two numbers of a version such as `v1.7.0`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.trim_start_matches('v').split('.');
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
