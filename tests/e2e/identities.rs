@@ -110,18 +110,18 @@ fn hello(subject: Subject) -> Message {
     })
 }
 
-fn guest(name: &str) -> Message {
+pub fn guest(name: &str) -> Message {
     hello(Subject::Guest(name.into()))
 }
 
-fn partial(reason: &str) -> Message {
+pub fn partial(reason: &str) -> Message {
     Message::Partial(Partial {
         reason: reason.into(),
     })
 }
 
 /// Opens a link that sends `messages` and then stays open.
-async fn link(
+pub async fn link(
     channel: Channel,
     messages: Vec<Message>,
 ) -> Result<tonic::Streaming<decant_proto::v1::LinkResponse>, Status> {
@@ -135,7 +135,7 @@ async fn link(
 }
 
 /// How the decider ends a link that sends `messages`.
-async fn refusal(channel: Channel, messages: Vec<Message>) -> Result<Status> {
+pub async fn refusal(channel: Channel, messages: Vec<Message>) -> Result<Status> {
     let listen = async {
         let mut responses = link(channel, messages).await?;
         while responses.message().await?.is_some() {}
@@ -330,37 +330,6 @@ fn a_revoked_agent_is_cut_off_until_it_is_given_a_new_certificate() {
             .err()
             .context("the old one works")?;
         assert!(refusal.to_string().contains("revoked"), "{refusal}");
-        Ok(())
-    });
-}
-
-#[test]
-fn a_stream_takes_the_place_of_its_own_process_and_stands_by_for_another() {
-    use decant_proto::v1::link_response::Message::{Standby, Welcome};
-    run(async {
-        let (install, decider) = lone_decider(&[]).await?;
-        let connect = async |process| {
-            let hello = Message::Hello(Hello {
-                subject: Some(Subject::Guest("a/b".into())),
-                process,
-                ..Hello::default()
-            });
-            let mut stream = link(
-                install.channel("guest/a/b", decider.addr()).await?,
-                vec![hello],
-            )
-            .await?;
-            let greeting = stream
-                .message()
-                .await?
-                .and_then(|response| response.message);
-            anyhow::Ok((stream, greeting))
-        };
-        let (mut first, _) = connect(1).await?;
-        let (_second, greeting) = connect(1).await?;
-        assert!(matches!(greeting, Some(Welcome(_))), "{greeting:?}");
-        assert_eq!(first.message().await.unwrap_err().code(), Code::Aborted);
-        assert!(matches!(connect(2).await?.1, Some(Standby(_))));
         Ok(())
     });
 }

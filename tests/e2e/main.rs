@@ -14,6 +14,7 @@ mod election;
 mod faults;
 mod fleet;
 mod identities;
+mod links;
 mod marks;
 mod migration;
 mod records;

@@ -13,7 +13,7 @@ use decant_proto::v1::{self as pb, hello, link_request::Message};
 use decant_runtime::grpc::Peer;
 use futures::{FutureExt, StreamExt};
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{Instant, timeout, timeout_at},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -69,6 +69,7 @@ async fn serve(
             return drop(end.send(refusal));
         }
     };
+    let (acts, mut seated) = watch::channel(false);
     let replica = Replica {
         name: inbound::name(&hello.replica),
         version: inbound::name(&hello.version),
@@ -79,6 +80,7 @@ async fn serve(
         },
         partial: Some(String::new()),
         cluster: None,
+        acts,
         outbox,
         end,
     };
@@ -88,11 +90,15 @@ async fn serve(
     let mut link = Link {
         mailbox: mailbox.clone(),
         seat: seat.clone(),
+        acts: seated.clone(),
         snapshot: Some(Snapshot::default()),
     };
-    let why = link
-        .read(inbound)
-        .await
+    let read = tokio::select! {
+        read = link.read(inbound) => read,
+        // An ended call counts against no limit, so it must not keep a snapshot either.
+        () = async { while seated.changed().await.is_ok() {} } => return,
+    };
+    let why = read
         .err()
         .unwrap_or_else(|| Status::unavailable("the agent ended its stream"));
     let _ = mailbox.tell(move |leader| leader.unseat(&seat, why)).await;
@@ -136,6 +142,7 @@ async fn greet(
 struct Link {
     mailbox: Mailbox,
     seat: Seat,
+    acts: watch::Receiver<bool>,
     /// Present while the agent's view is incomplete.
     snapshot: Option<Snapshot>,
 }
@@ -189,6 +196,8 @@ impl Link {
 
     async fn take(&mut self, message: Message) -> Result<(), Status> {
         match (message, &self.seat.subject) {
+            (Message::Hello(_), _) => Err(Status::invalid_argument("Hello comes only once")),
+            _ if !*self.acts.borrow() => Ok(()),
             (Message::Partial(partial), _) => {
                 self.snapshot = Some(Snapshot::default());
                 self.set_partial(
@@ -224,8 +233,10 @@ impl Link {
                 )
             }
             (Message::Guest(update), Subject::Guest(guest)) => {
-                let (update, guest) = (inbound::guest_update(&update), guest.clone());
                 let fits = |nodes| within(nodes, NODES_PER_GUEST, "a guest", "nodes");
+                // Entries may repeat a name, and each costs the leader time all the same.
+                fits(update.nodes.len().max(update.removed_nodes.len()))?;
+                let (update, guest) = (inbound::guest_update(&update), guest.clone());
                 if let Some(snapshot) = &mut self.snapshot {
                     snapshot.nodes.extend(update);
                     return fits(snapshot.nodes.len());
@@ -272,7 +283,6 @@ impl Link {
                 self.while_acting(|leader, seat| leader.agents.answer(&seat.subject, answer))
                     .await
             }
-            (Message::Hello(_), _) => Err(Status::invalid_argument("Hello comes only once")),
             (Message::Infra(_), subject) => Err(Status::permission_denied(format!(
                 "the agent of guest {subject} may not speak of an infra cluster"
             ))),
@@ -301,13 +311,20 @@ impl Link {
         &self,
         job: impl FnOnce(&mut Leader, &Seat) + Send + 'static,
     ) -> Result<(), Status> {
+        if !*self.acts.borrow() {
+            return Ok(());
+        }
         let seat = self.seat.clone();
         let job = move |leader: &mut Leader| {
             if leader.agents.acting(&seat).is_some() {
                 job(leader, &seat);
             }
         };
-        self.mailbox.tell(job).await
+        match self.seat.subject {
+            Subject::Infra(_) => self.mailbox.tell(job).await,
+            // One job at a time, so that no guest can fill the queue ahead of the others.
+            Subject::Guest(_) => self.mailbox.ask(job).await,
+        }
     }
 }
 

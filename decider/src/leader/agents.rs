@@ -8,7 +8,7 @@ use decant_proto::{
     v1::{self as pb, link_response::Message},
 };
 use jiff::Timestamp;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::Leader;
@@ -56,6 +56,8 @@ pub struct Replica {
     /// Why its view is incomplete; `None` once it is complete.
     pub partial: Option<String>,
     pub cluster: Option<pb::InfraCluster>,
+    /// Tells the stream's reader when this replica acts and, by closing, that it is unseated.
+    pub acts: watch::Sender<bool>,
     pub outbox: mpsc::Sender<pb::LinkResponse>,
     /// Ends the stream with this status.
     pub end: oneshot::Sender<Status>,
@@ -153,6 +155,7 @@ impl Leader {
         };
         let acts = !self.agents.seats.contains_key(&subject);
         tracing::info!(%subject, replica = replica.name, acts, "an agent has connected");
+        replica.acts.send_replace(acts);
         let greeting = if acts {
             Message::Welcome(pb::Welcome {})
         } else {
@@ -176,7 +179,9 @@ impl Leader {
             return;
         };
         let (.., replica) = replicas.remove(place);
-        if replicas.is_empty() {
+        if let Some((.., first)) = replicas.first() {
+            first.acts.send_replace(true);
+        } else {
             self.agents.seats.remove(subject);
         }
         tracing::info!(%subject, replica = replica.name, cause = why.message(), "an agent has left");

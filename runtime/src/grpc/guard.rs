@@ -190,7 +190,15 @@ impl Call {
             unfold(Some((self, body, seat)), |state| async {
                 let (call, mut body, seat) = state?;
                 match call.unless_ended(body.frame()).await {
-                    Ok(frame) => Some((frame?, Some((call, body, seat)))),
+                    Ok(frame) => {
+                        let frame = frame?;
+                        // A handler refuses a stream's messages in the trailers.
+                        let trailers = frame.as_ref().ok().and_then(Frame::trailers_ref);
+                        if let Some(status) = trailers.and_then(Status::from_header_map) {
+                            call.counted(status);
+                        }
+                        Some((frame, Some((call, body, seat))))
+                    }
                     Err(status) => {
                         let mut trailers = HeaderMap::new();
                         let added = call.counted(status).add_header(&mut trailers);
