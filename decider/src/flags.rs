@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
-use decant_core::{Settings, policy::parse_duration};
+use decant_core::Settings;
 use decant_runtime::flags;
 use jiff::SignedDuration;
 
@@ -21,11 +21,11 @@ pub struct Flags {
     home_infra: String,
 
     /// How long to wait for an absent agent before going on without it
-    #[arg(long, env = "DECANT_AGENT_GRACE", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, env = "DECANT_AGENT_GRACE", value_name = "DURATION", default_value = "30s", value_parser = duration)]
     agent_grace: SignedDuration,
 
     /// How long to keep a finished Evacuation
-    #[arg(long, env = "DECANT_RETENTION", value_name = "DURATION", default_value = "7d", value_parser = parse_duration)]
+    #[arg(long, env = "DECANT_RETENTION", value_name = "DURATION", default_value = "7d", value_parser = duration)]
     retention: SignedDuration,
 
     /// How many finished Evacuations to keep at most
@@ -90,10 +90,38 @@ impl Flags {
     }
 }
 
+fn duration(text: &str) -> Result<SignedDuration, String> {
+    SignedDuration::try_from(flags::duration(text)?).map_err(|error| error.to_string())
+}
+
 pub fn name(text: &str) -> Result<String, &'static str> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
     let valid = (1..=63).contains(&text.len()) && text.chars().all(allowed);
     valid
         .then(|| text.to_owned())
         .ok_or("expected up to 63 lower-case letters, digits, - or .")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_duration_flag_refuses_zero_and_what_would_overflow() {
+        let parse = |arg: &str| flags::parse_from::<Flags>(["decant-decider", arg]);
+        for flag in [
+            "agent-grace",
+            "retention",
+            "lease-duration",
+            "certificate-lifetime",
+        ] {
+            assert!(parse(&format!("--{flag}=1m")).is_ok(), "{flag}");
+            for wrong in ["0s", "60", "7000000d"] {
+                assert!(
+                    parse(&format!("--{flag}={wrong}")).is_err(),
+                    "{flag}={wrong}"
+                );
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::{
     ffi::OsString,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{bail, ensure};
@@ -18,6 +19,9 @@ use crate::{
 pub const DECIDER_PORT: u16 = 7440;
 pub const INFRA_PORT: u16 = 7442;
 pub const GUEST_PORT: u16 = 7444;
+
+/// Beyond any sensible setting, and far from overflowing a time that it is added to.
+const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
 
 /// The flags of every service. Flatten it, and implement `AsRef<Service>` for [`crate::main`].
 #[derive(Clone, Debug, clap::Args)]
@@ -122,14 +126,18 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// Reads a positive duration as people type it: `90s`, `10m`, `1h30m`, `2d`. For `value_parser`.
-pub fn duration(text: &str) -> Result<std::time::Duration, String> {
-    jiff::fmt::friendly::SpanParser::new()
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = jiff::fmt::friendly::SpanParser::new()
         .parse_span(text)
         .and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()))
-        .and_then(std::time::Duration::try_from)
+        .and_then(Duration::try_from)
         .ok()
         .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected a positive duration with a unit, such as 90s, 10m or 2d".into())
+        .ok_or("expected a positive duration with a unit, such as 90s, 10m or 2d")?;
+    if duration > LONGEST {
+        return Err("expected 3650d at most".into());
+    }
+    Ok(duration)
 }
 
 /// Parses the command line. A wrong one is explained in one line, with exit code 2.
@@ -232,7 +240,7 @@ mod tests {
     #[test]
     fn a_duration_needs_a_unit_and_a_length() {
         assert_eq!(duration("1d1h30m").unwrap().as_secs(), 91_800);
-        for wrong in ["10", "0s", "-5m", "", "1y"] {
+        for wrong in ["10", "0s", "-5m", "", "1y", "7000000d"] {
             assert!(duration(wrong).is_err(), "{wrong}");
         }
     }
