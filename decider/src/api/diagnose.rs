@@ -31,10 +31,11 @@ pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse,
     Ok(DiagnoseResponse { findings })
 }
 
-/// The first findings of one check, and one that stands for the rest.
+/// The first findings of one check, errors before warnings, and one that stands for the rest.
 fn shortened(mut findings: Vec<Finding>) -> Vec<Finding> {
-    if findings.len() > FINDINGS_PER_CHECK {
-        let more = findings.len() - FINDINGS_PER_CHECK - 1;
+    let more = findings.len().saturating_sub(FINDINGS_PER_CHECK + 1);
+    if more > 0 {
+        findings.sort_by_key(|finding| !finding.error);
         findings.truncate(FINDINGS_PER_CHECK + 1);
         findings[FINDINGS_PER_CHECK].subject += &format!(" and {more} more");
     }
@@ -86,4 +87,21 @@ fn of_kubevirt(infra: &str, cluster: InfraCluster) -> Vec<Finding> {
 fn release(version: &str) -> Option<(u32, u32)> {
     let mut numbers = version.trim_start_matches('v').split('.');
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_list_of_findings_keeps_its_errors_and_counts_the_rest() {
+        let mut findings = vec![Finding::default(); 150];
+        findings[149].error = true;
+        let shown = shortened(findings.clone());
+        assert!(shown.iter().any(|finding| finding.error));
+        assert_eq!(shown.last().unwrap().subject, " and 49 more");
+
+        findings.truncate(FINDINGS_PER_CHECK + 1);
+        assert_eq!(shortened(findings.clone()), findings);
+    }
 }
