@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use decant_proto::v1::{Phase, WatchEvacuationsRequest, watch_evacuations_response::Event};
+use decant_proto::v1::{
+    ListEvacuationsRequest, Phase, WatchEvacuationsRequest, watch_evacuations_response::Event,
+};
 use decant_tests::{
     Cluster, Object, Scenario, eventually, harness::Collector, kind, kubevirt::Migration, patience,
     run,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[test]
 fn grpcurl_can_ask_each_service_over_plaintext_by_reflection() {
@@ -191,5 +193,64 @@ fn the_management_cluster_may_be_apart_from_the_infra_cluster_and_have_no_kubevi
             "{on_infra:?}"
         );
         Ok(())
+    });
+}
+
+#[test]
+fn pages_follow_their_tokens_and_a_made_up_token_is_refused() {
+    run(async {
+        let s = Scenario::setup().guests(0).start().await?;
+        s.add([s.vm("a"), s.vm("b")]).await?;
+        s.mark_host(0).await?;
+        s.reaches("a", "Migrated").await?;
+        s.reaches("b", "Migrated").await?;
+        let mut api = s.api().await?;
+        let page = |token: &str| ListEvacuationsRequest {
+            filter: None,
+            page_size: 1,
+            page_token: token.to_owned(),
+        };
+        let first = api.list_evacuations(page("")).await?.into_inner();
+        let second = api.list_evacuations(page(&first.next_page_token)).await?;
+        let second = second.into_inner();
+        assert_ne!(first.evacuations[0].name, second.evacuations[0].name);
+        assert_eq!(second.next_page_token, "");
+
+        let refusal = api.list_evacuations(page("2")).await.unwrap_err();
+        assert_eq!(refusal.code(), tonic::Code::InvalidArgument);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_verdict_on_an_earlier_generation_of_a_policy_is_written_again() {
+    run(async {
+        // On a shared cluster another test's decider would write it.
+        let management = Cluster::start("management").await?;
+        let setup = Scenario::setup().guests(0).with_management(&management);
+        let s = setup.start().await?;
+        s.change_policy(json!({"timeouts": {"drain": "7m"}}))
+            .await?;
+        let current = |policy: &Value| {
+            let judged = &policy["status"]["conditions"][0]["observedGeneration"];
+            *judged == policy["metadata"]["generation"]
+        };
+        let mut policy = management
+            .wait(kind::POLICY, "", &s.namespace, current)
+            .await?;
+
+        // As a write that was held up would leave it.
+        policy["status"]["conditions"][0]["observedGeneration"] = json!(1);
+        let (status, late) = (
+            format!("{}/status", s.namespace),
+            json!({"status": policy["status"]}),
+        );
+        assert!(!current(
+            &management.patch(kind::POLICY, "", &status, late).await?
+        ));
+        management
+            .wait(kind::POLICY, "", &s.namespace, current)
+            .await
+            .map(drop)
     });
 }

@@ -18,6 +18,8 @@ use crate::{
 /// A page of records with full histories stays under gRPC's usual limit of 4 MiB.
 const PAGE_SIZE: usize = 500;
 const PAGE_BYTES: usize = 3 << 20;
+/// A page token starts with a time in nanoseconds, padded so that tokens sort as text.
+const TIME_DIGITS: usize = 20;
 
 /// A filter whose host is resolved.
 struct Selection {
@@ -61,7 +63,7 @@ impl Selection {
             .map(|record| {
                 (
                     format!(
-                        "{:020}-{}",
+                        "{:0TIME_DIGITS$}-{}",
                         record.status.started_at.as_nanosecond(),
                         record.id
                     ),
@@ -78,6 +80,16 @@ pub fn list_evacuations(
     leader: &Leader,
     request: ListEvacuationsRequest,
 ) -> Result<ListEvacuationsResponse, Status> {
+    let token = &request.page_token;
+    if !token.is_empty()
+        && token
+            .get(..TIME_DIGITS)
+            .is_none_or(|time| time.parse::<i128>().is_err())
+    {
+        return Err(Status::invalid_argument(
+            "page_token must be empty, or the next_page_token of the page before",
+        ));
+    }
     let size = if request.page_size == 0 {
         PAGE_SIZE
     } else {

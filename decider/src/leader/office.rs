@@ -203,10 +203,10 @@ fn policy_setter(client: Client) -> impl FnMut(&mut Leader, Vec<Found>) + Clone 
         let policies: Vec<_> = found.iter().map(|found| found.policy.clone()).collect();
         if policies != leader.core.policies() {
             leader.apply(Input::Policies(policies));
-            leader
-                .tasks
-                .spawn(policies::write_conditions(client.clone(), found));
         }
+        leader
+            .tasks
+            .spawn(policies::write_conditions(client.clone(), found));
     }
 }
 

@@ -29,10 +29,19 @@ struct Object {
 }
 
 /// A policy, and the condition that its status lacks, if it does.
-#[derive(Clone)]
 pub struct Found {
     pub policy: Policy,
     pub unsaid: Option<Condition>,
+}
+
+impl Found {
+    /// A copy that takes the condition along, so that it is written once.
+    fn hand_over(&mut self) -> Self {
+        Self {
+            policy: self.policy.clone(),
+            unsaid: self.unsaid.take(),
+        }
+    }
 }
 
 /// Yields all the policies, first when the list is complete and then with each change.
@@ -46,7 +55,7 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
                 Event::Partial(_) => complete = false,
                 Event::Complete => complete = true,
                 Event::Applied(key, object) => {
-                    drop(all.insert(key.name.clone(), read(key.name, object)))
+                    drop(all.insert(key.name.clone(), read(key.name, object, complete)))
                 }
                 Event::Malformed(key, error) => {
                     all.insert(
@@ -59,11 +68,13 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
                 }
                 Event::Deleted(key) => drop(all.remove(&key.name)),
             }
-            ready(complete.then(|| all.values().cloned().collect()))
+            ready(complete.then(|| all.values_mut().map(Found::hand_over).collect()))
         })
 }
 
-fn read(name: String, object: Object) -> Found {
+/// Once `watching`, any verdict on this generation will do: deciders of two releases may word theirs
+/// differently, and must not take turns for ever.
+fn read(name: String, object: Object, watching: bool) -> Found {
     let policy = match serde_json::from_value::<Option<PolicySpec>>(object.spec.unwrap_or_default())
     {
         Ok(spec) => Policy::new(name, spec.unwrap_or_default()),
@@ -83,6 +94,9 @@ fn read(name: String, object: Object) -> Found {
         last_transition_time: Time(jiff::Timestamp::now()),
     };
     let said = object.status.conditions.iter().any(|condition| {
+        if watching {
+            return condition.observed_generation == wanted.observed_generation;
+        }
         *condition
             == Condition {
                 last_transition_time: condition.last_transition_time.clone(),
