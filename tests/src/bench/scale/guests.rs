@@ -1,6 +1,11 @@
 //! Load generators for guests. Each has a certificate and a TLS connection of its own, and uses
 //! the agents' real link. Its ten nodes exist only in its messages.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
 use anyhow::Result;
 use decant_proto::v1::{GuestUpdate, Node, NodeIntent, Outcome, Report, command::Action};
 use decant_runtime::{
@@ -25,10 +30,7 @@ pub fn connect(
             namespace, guest, ..
         } = Member::number(first);
         let guest = format!("{namespace}/{guest}");
-        let security = Security::Tls(Credentials::from_bundle(
-            install.bundle(&format!("guest/{guest}"))?,
-        )?);
-        let dialer = Dialer::start(flags, &security, &install.management.client(), process)?;
+        let link = link(install, flags, process, guest)?;
         let nodes = (first..first + NODES).map(|index| {
             let name = Member::number(index).name;
             let (provider_id, hostname) = (format!("kubevirt://{name}"), name.clone());
@@ -42,13 +44,47 @@ pub fn connect(
                 ..Node::default()
             }
         });
-        process.background(play(
-            dialer.link(Subject::Guest(guest)),
-            nodes.collect(),
-            drained.clone(),
-        ));
+        process.background(play(link, nodes.collect(), drained.clone()));
     }
     Ok(())
+}
+
+fn link(install: &Install, flags: &link::Flags, process: &Process, guest: String) -> Result<Link> {
+    let security = Security::Tls(Credentials::from_bundle(
+        install.bundle(&format!("guest/{guest}"))?,
+    )?);
+    let dialer = Dialer::start(flags, &security, &install.management.client(), process)?;
+    Ok(dialer.link(Subject::Guest(guest)))
+}
+
+/// A guest that reports a thousand nodes as fast as it can, and dials again when it is cut off.
+/// The counter shows how often that was.
+pub fn flood(
+    install: &Install,
+    flags: &link::Flags,
+    process: &Process,
+) -> Result<Arc<AtomicUsize>> {
+    let mut link = link(install, flags, process, "hostile/flood".into())?;
+    let nodes = (0..1000).map(|index| Node {
+        name: format!("node-{index}"),
+        ..Node::default()
+    });
+    let update = Message::Guest(GuestUpdate {
+        nodes: nodes.collect(),
+        ..GuestUpdate::default()
+    });
+    let cut_off = Arc::new(AtomicUsize::new(0));
+    let counter = cut_off.clone();
+    process.background(async move {
+        loop {
+            if let Event::Connected(session) = link.next().await {
+                let _ = session.snapshot([update.clone()]).await;
+                while session.send(update.clone()).await.is_ok() {}
+                counter.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+    });
+    Ok(cut_off)
 }
 
 async fn play(mut link: Link, mut nodes: Vec<Node>, drained: CancellationToken) {

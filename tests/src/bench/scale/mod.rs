@@ -5,7 +5,7 @@ mod fleet;
 mod guests;
 mod latency;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::atomic::Ordering, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use decant_proto::v1::{AgentState, ListAgentsRequest};
@@ -82,6 +82,13 @@ pub(super) async fn run() -> Result<Vec<Row>> {
         actuator.peak_memory()?,
     );
 
+    eprintln!("measuring the latency beside a flood");
+    let cut_off = guests::flood(&install, &flags, &process)?;
+    let flooded = latency::measure(&cluster).await?;
+    let cut_off = cut_off.load(Ordering::Relaxed);
+    ensure!(cut_off > 0, "the flooding guest was never cut off");
+    let slowing = flooded.decant.0.div_duration_f64(loaded.decant.0);
+
     let (median, p99) = (
         idle.decant.0.div_duration_f64(idle.bare.0),
         idle.decant.1.div_duration_f64(idle.bare.1),
@@ -105,6 +112,15 @@ pub(super) async fn run() -> Result<Vec<Row>> {
             ),
             "1.5×",
             growth <= 1.5,
+        ),
+        Row::new(
+            "the same beside a guest that sends as fast as it can",
+            format!(
+                "median {:.1?}, {slowing:.2}× of the figure without it, p99 {:.1?} (the bare watcher: {:.1?} and {:.1?}); it was cut off {cut_off} times",
+                flooded.decant.0, flooded.decant.1, flooded.bare.0, flooded.bare.1
+            ),
+            "1.5×",
+            slowing <= 1.5,
         ),
         evacuating,
         Row::new(
