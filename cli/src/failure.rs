@@ -1,9 +1,6 @@
 //! The ways in which a command ends badly, each with its exit code. `docs/operate.md` lists them.
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
 use decant_runtime::text;
 
@@ -50,10 +47,8 @@ impl Failure {
     }
 }
 
-/// Says something on standard error, as one harmless line.
 pub fn note(message: &str) {
-    // `eprintln!` would panic on a closed pipe, and change the exit code.
-    let _ = writeln!(io::stderr(), "decant: {}", text::line(message));
+    text::complain("decant", message);
 }
 
 impl From<anyhow::Error> for Failure {

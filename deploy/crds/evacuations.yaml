@@ -176,9 +176,7 @@ spec:
                     type: integer
                 type: object
               earliestStart:
-                description: >-
-                  The earliest time that the notice period, a hold, schedules and freezes allow
-                  the drain.
+                description: The earliest time that the notice period, schedules and freezes allow the drain.
                 format: date-time
                 nullable: true
                 type: string

@@ -148,10 +148,9 @@ pub fn parse<F: clap::Parser>() -> F {
         {
             error.exit()
         }
-        eprintln!(
-            "{}: {}; see --help",
+        text::complain(
             F::command().get_name(),
-            one_line(&error)
+            &format!("{}; see --help", one_line(&error)),
         );
         std::process::exit(2)
     })

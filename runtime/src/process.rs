@@ -86,7 +86,7 @@ where
     match start(&name, flags, run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{name}: {}", text::chain(error.as_ref()));
+            text::complain(&name, &text::chain(error.as_ref()));
             ExitCode::FAILURE
         }
     }

@@ -1,7 +1,10 @@
 //! Makes text from a tenant safe to show: one line, of bounded length, with nothing that a
 //! terminal or a log reader would act on.
 
-use std::error::Error;
+use std::{
+    error::Error,
+    io::{Write, stderr},
+};
 
 /// The most that Kubernetes takes in an Event's note.
 pub const LINE_LIMIT: usize = 1024;
@@ -27,6 +30,12 @@ pub fn clean(text: &str, max_bytes: usize) -> String {
         out.push(c);
     }
     out
+}
+
+/// Says something on standard error, as one harmless line.
+pub fn complain(program: &str, message: &str) {
+    // `eprintln!` would panic on a closed pipe, and change the exit code.
+    let _ = writeln!(stderr(), "{program}: {}", line(message));
 }
 
 fn harmless(c: char) -> char {

@@ -7,6 +7,8 @@ mod orders;
 mod plan;
 mod read;
 
+use std::sync::Arc;
+
 use decant_core::record::OrderKind;
 use decant_proto::v1::{
     agent_service_server::AgentService, decider_service_server::DeciderService, *,
@@ -53,14 +55,14 @@ impl AgentService for AgentApi {
 
 pub struct DeciderApi {
     door: Door,
-    plans: Semaphore,
+    plans: Arc<Semaphore>,
 }
 
 impl DeciderApi {
     pub fn new(door: Door) -> Self {
         Self {
             door,
-            plans: Semaphore::new(PLANS_AT_ONCE),
+            plans: Semaphore::new(PLANS_AT_ONCE).into(),
         }
     }
 
@@ -117,8 +119,8 @@ impl DeciderService for DeciderApi {
     }
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
-        let _turn = self.plans.acquire().await;
-        plan::plan(self.door.enter().await?, request.into_inner())
+        let turn = self.plans.clone().acquire_owned().await;
+        plan::plan(self.door.enter().await?, request.into_inner(), turn)
             .await
             .map(Response::new)
     }

@@ -81,7 +81,7 @@ impl Caller {
                     }
                     Err(RecvError::Closed) => {
                         return Err(Status::unavailable(
-                            "the leader changed, and the order may not be stored; give it again",
+                            "the leader changed before the order was known to be stored",
                         ));
                     }
                     _ => {}

@@ -19,7 +19,12 @@ const ANSWER_WAIT: Duration = Duration::from_secs(20);
 const QUESTIONS_AT_ONCE: usize = 32;
 const WRONG_ANSWER: &str = "the agent answered another question";
 
-pub async fn plan(mailbox: Mailbox, request: pb::PlanRequest) -> Result<pb::PlanResponse, Status> {
+/// `turn` is held until the work has ended, even if the caller leaves before that.
+pub async fn plan(
+    mailbox: Mailbox,
+    request: pb::PlanRequest,
+    turn: impl Send + 'static,
+) -> Result<pb::PlanResponse, Status> {
     if request.hosts.is_empty() {
         return Err(Status::invalid_argument("name at least one host"));
     }
@@ -53,9 +58,12 @@ pub async fn plan(mailbox: Mailbox, request: pb::PlanRequest) -> Result<pb::Plan
     let (core, now) = mailbox
         .ask(|leader| (leader.core.clone(), leader.clock.now()))
         .await?;
-    let plan = tokio::task::spawn_blocking(move || core.plan(subjects, now))
-        .await
-        .map_err(|error| Status::internal(error.to_string()))?;
+    let plan = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        core.plan(subjects, now)
+    })
+    .await
+    .map_err(|error| Status::internal(error.to_string()))?;
 
     let longest: Option<Vec<_>> = plan.iter().map(|planned| planned.longest).collect();
     Ok(pb::PlanResponse {

@@ -17,6 +17,8 @@ use crate::lock;
 const EPOCH_MEMORY: Duration = Duration::from_secs(300);
 /// A message that sat this long in a frozen process or a stalled link may have been withdrawn since.
 const STALE_AFTER: SignedDuration = SignedDuration::from_secs(15);
+/// Two machines' clocks may run apart by one part in this many, ten times what poor ones do.
+const DRIFT: u32 = 1000;
 
 #[derive(Default)]
 pub(super) struct Epochs {
@@ -68,26 +70,42 @@ impl Generations {
 
 /// The decider's last reported time, carried forward on our monotonic clock.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Clock(Arc<Mutex<Option<(Timestamp, Instant)>>>);
+pub(super) struct Clock(Arc<Mutex<Option<Reading>>>);
+
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    time: Timestamp,
+    at: Instant,
+    /// How much longer its message took than the promptest before it.
+    delay: SignedDuration,
+}
 
 impl Clock {
     pub fn read(&self, now: Instant) -> Timestamp {
         let reading = *lock(&self.0);
-        reading.map_or(Timestamp::MIN, |(time, at)| {
+        reading.map_or(Timestamp::MIN, |Reading { time, at, .. }| {
             time.saturating_add(now - at).unwrap_or(time)
         })
     }
 
     pub fn set(&self, time: Option<Timestamp>, now: Instant) -> Result<(), Status> {
         let time = time.ok_or_else(|| Status::internal("the decider did not send its time"))?;
-        let delay = self.read(now).duration_since(time);
+        let last = *lock(&self.0);
+        let delay = last.map_or(SignedDuration::ZERO, |last| {
+            let drift = SignedDuration::try_from((now - last.at) / DRIFT).unwrap_or_default();
+            (last.delay + self.read(now).duration_since(time) - drift).max(SignedDuration::ZERO)
+        });
         if delay > STALE_AFTER {
             let seconds = delay.as_secs();
             return Err(Status::aborted(format!(
                 "a message from the decider came {seconds} s late"
             )));
         }
-        *lock(&self.0) = Some((time, now));
+        *lock(&self.0) = Some(Reading {
+            time,
+            at: now,
+            delay,
+        });
         Ok(())
     }
 }
@@ -133,5 +151,20 @@ mod tests {
                 .set(Some(far_from_ours + MINUTE), start + MINUTE * 2)
                 .is_err()
         );
+    }
+
+    #[test]
+    fn a_delay_that_grows_slowly_is_refused_and_clocks_that_drift_are_not() {
+        let hear = |every: Duration, lost_each_time: Duration| {
+            let (clock, start) = (Clock::default(), Instant::now());
+            (0..100).try_for_each(|n| {
+                clock.set(
+                    Some(Timestamp::UNIX_EPOCH + every * n),
+                    start + (every + lost_each_time) * n,
+                )
+            })
+        };
+        assert!(hear(Duration::from_secs(1), Duration::from_secs(1)).is_err());
+        assert!(hear(MINUTE * 60, Duration::from_secs(1)).is_ok());
     }
 }

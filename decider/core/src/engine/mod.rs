@@ -165,12 +165,7 @@ impl Core {
         );
     }
 
-    /// A later leader has written to the store. This core decides nothing more.
-    pub fn is_deposed(&self) -> bool {
-        self.deposed_by().is_some()
-    }
-
-    /// That leader's epoch.
+    /// The epoch of a later leader that has written to the store. This core then decides nothing more.
     pub fn deposed_by(&self) -> Option<u64> {
         (self.latest_epoch > self.epoch).then_some(self.latest_epoch)
     }

@@ -21,7 +21,7 @@ const SHOW_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
 
 impl Core {
     pub fn settle(&mut self, now: Timestamp) -> Output {
-        if self.is_deposed() {
+        if self.deposed_by().is_some() {
             return Output::default();
         }
         while let Some(subject) = self.timers.pop_due(now) {

@@ -10,10 +10,10 @@ mod spec;
 
 use jiff::{SignedDuration, Timestamp};
 
+pub(crate) use self::duration::parse_duration;
 use self::pattern::{GuestPattern, glob};
 pub use self::{
     calendar::{Freeze, Schedule},
-    duration::{DurationError, parse_duration},
     spec::*,
 };
 use crate::{GuestId, InfraName, VmId};
