@@ -1,6 +1,6 @@
 //! The records, and how far each has come on its way into the store.
 //!
-//! A record has up to three versions: the stored one, the next one, and one whose write failed and
+//! A record has several versions: the stored one, the next one, and those whose writes failed and
 //! may still land. Commands follow only what the first two agree on. A slot is held if any holds it.
 
 use std::collections::BTreeMap;
@@ -19,8 +19,9 @@ pub(crate) struct Entry {
     /// The stored version; or, until the first write has succeeded, the record as it was opened.
     pub base: Record,
     pub next: Option<Box<Record>>,
-    /// The latest version that holds a slot, of its guest or of KubeVirt, and whose write failed.
-    pub doubt: Option<Box<Record>>,
+    /// Of the versions whose writes failed, the latest with a slot of its guest's, and the latest
+    /// with one of KubeVirt's.
+    pub doubts: Vec<Record>,
     pub state: WriteState,
     /// The store holds something else than `base`, or may.
     pub must_write: bool,
@@ -46,7 +47,7 @@ impl Entry {
         Self {
             base,
             next: None,
-            doubt: None,
+            doubts: Vec::new(),
             state: WriteState::Idle,
             must_write: !stored,
             stored,
@@ -63,8 +64,26 @@ impl Entry {
         self.next
             .as_deref()
             .into_iter()
-            .chain(self.doubt.as_deref())
+            .chain(self.doubts.iter())
             .chain([&self.base])
+    }
+
+    /// Notes that the write of `next` has failed, and may still land.
+    pub fn doubt_next(&mut self) {
+        let slots = |record: &Record| {
+            (
+                record.status.phase.holds_slot(),
+                record.status.phase.is_migration(),
+            )
+        };
+        if let Some(next) = self
+            .next
+            .as_deref()
+            .filter(|next| slots(next) != (false, false))
+        {
+            self.doubts.retain(|doubt| slots(doubt) != slots(next));
+            self.doubts.push(next.clone());
+        }
     }
 
     pub fn slot_holder(&self) -> Option<&Record> {

@@ -67,7 +67,7 @@ const MUTANTS: &[Mutant] = &[
     (Budget, "a slot is freed before the node is back", "step/restart.rs",
         "self.restarted(vm)", "Return::Unverified"),
     (Restraint, "a write that may still land holds no migration slot", "ledger.rs",
-        "self.doubt.as_deref()", "None"),
+        "self.doubts.iter()", "self.doubts[..0].iter()"),
     (Tenants, "a label reaches into another namespace", "policy/mod.rs",
         "vm.namespace == guest.namespace", "true"),
     (Tenants, "a hold outlasts maxHold", "step/wait.rs",

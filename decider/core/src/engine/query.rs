@@ -9,7 +9,7 @@ use crate::{
     EvacuationId, GuestId, HostId, InfraName, VmId,
     machine::{Fence, MachineId},
     policy::{Mode, OnDrainTimeout, Policy, Rules},
-    record::{Order, Reason, Record, Spec, VmiRef, is_our_migration},
+    record::{Order, Phase, Reason, Record, Spec, Status, VmiRef, is_our_migration},
     view::{Migration, Vm},
 };
 
@@ -258,12 +258,14 @@ impl Core {
         })
     }
 
-    /// An unfinished VMIM of ours that no stored record names.
+    /// An unfinished VMIM of ours that no stored record names, or that one followed and gave up on.
     pub(crate) fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration> {
         let named = |name: &String| {
-            self.ledger
-                .of_vm(id)
-                .any(|entry| entry.base.status.migration.as_ref() == Some(name))
+            let stored = || self.ledger.of_vm(id).map(|entry| &entry.base.status);
+            let gave_up =
+                |status: &Status| status.phase >= Phase::Waiting && status.phase != Phase::Migrated;
+            stored().any(|status| status.migration.as_ref() == Some(name))
+                && !stored().any(|status| status.followed.as_ref() == Some(name) && gave_up(status))
         };
         vm.unfinished_migrations()
             .find(|it| is_our_migration(&it.name) && !it.withdrawn && !named(&it.name))

@@ -29,17 +29,11 @@ impl Core {
             entry.state = WriteState::Idle;
             entry.written_at = now;
             if let Written::Failed = result {
-                entry.doubt = entry
-                    .next
-                    .clone()
-                    .filter(|next| {
-                        next.status.phase.holds_slot() || next.status.phase.is_migration()
-                    })
-                    .or(entry.doubt.take());
+                entry.doubt_next();
                 return (None, true);
             }
             // Either way the version that earlier writes were conditional on is history.
-            entry.doubt = None;
+            entry.doubts.clear();
             // The watch can overtake the answer, with the echo and with what came after it.
             let next = entry.next.take();
             let news = next.filter(|next| next.status.revision > entry.base.status.revision);
@@ -117,7 +111,7 @@ impl Core {
             .orders
             .retain(|order| record.status.ordered(order.action).is_none());
         if entry.state == WriteState::Idle {
-            (entry.next, entry.doubt, entry.must_write) = (None, None, false);
+            (entry.next, entry.doubts, entry.must_write) = (None, Vec::new(), false);
         }
 
         let history = &record.status.history;

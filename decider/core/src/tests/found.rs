@@ -1,7 +1,7 @@
 //! Faults that the simulation has found.
 
 use super::*;
-use crate::record::Deadline;
+use crate::record::{Deadline, Phase};
 
 /// A drain of `a` whose record is on its way into the store.
 fn writing() -> (Bench, Record) {
@@ -218,4 +218,38 @@ fn a_pinned_vm_that_is_running_again_is_no_deadlock() {
     b.new_vmi("a");
     b.wait("1s");
     assert_eq!(b.state("b"), "Waiting/Budget");
+}
+
+#[test]
+fn a_drain_whose_write_may_still_land_keeps_its_slot_through_later_failed_writes() {
+    let mut b = Bench::new(json!({"timeouts": patient()}));
+    b.add("h", &["a"], migratable);
+    b.add("h", &["b"], stuck);
+    b.mark(&["a"]);
+    b.store_works = false;
+    let fail = |b: &mut Bench, phase| {
+        let record = b.unanswered.pop().unwrap();
+        assert_eq!(record.status.phase, phase);
+        b.tell(Input::Written(record.id, Written::Failed));
+    };
+    b.migration("a", MigrationState::Failed);
+    b.migration("a", MigrationState::Started);
+    fail(&mut b, Phase::Draining);
+    fail(&mut b, Phase::Migrating);
+    b.mark(&["b"]);
+    assert_eq!(b.unanswered.pop().unwrap().status.phase, Phase::Waiting);
+}
+
+#[test]
+fn a_vmim_of_an_earlier_evacuation_is_withdrawn_when_the_one_that_followed_it_falls_back() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.mark(&["a"]);
+    b.migration("a", MigrationState::Started);
+    b.vmi("a", |vmi| vmi.host = Some("other".into()));
+    assert_eq!(b.state("a"), "Migrated/Migrated");
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Migrating/OtherMigration");
+    b.wait("10m");
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Withdraw));
 }
