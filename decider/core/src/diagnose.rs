@@ -162,7 +162,7 @@ impl Core {
                 false,
                 guest,
                 &message,
-                "it is lifted once the node is Ready; if it will not be, delete the Node",
+                "it is lifted once the node is Ready: start its VM if that is stopped, or else delete the Node",
             );
         }
         findings.sort_by_key(|finding| finding.check);

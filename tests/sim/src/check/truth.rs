@@ -11,7 +11,7 @@ use decant_core::{
 use super::{Checker, Verdict, require};
 use crate::{
     store::{Object, Store},
-    world::{Node, Vm, World},
+    world::{Node, Stage, Vm, World},
 };
 
 /// `old` has expired, and its name is used again before the store has deleted it.
@@ -178,7 +178,12 @@ impl Checker {
             .filter(|it| !it.is_finished() && !it.withdrawn)
         {
             let names = |it: &Record| it.status.migration.as_ref() == Some(&vmim.name);
-            let wanted = active.clone().any(|it| it.status.fallback.is_none());
+            // One that runs when the VMI has left looks like the one that moved it, and may end.
+            let moved_it = |it: &Record| {
+                names(it) && it.status.phase == Phase::Migrated && vmim.stage == Stage::Running
+            };
+            let wanted = active.clone().any(|it| it.status.fallback.is_none())
+                || (active.clone().count() == 0 && records.clone().any(moved_it));
             let ours =
                 vmim.name.starts_with("decant-") && (!observed || records.clone().any(names));
             require!(Undo, wanted || !ours, "VMIM {} of {id} is left", vmim.name);
