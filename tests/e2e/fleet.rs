@@ -160,12 +160,14 @@ fn a_cordon_that_the_tenant_set_first_needs_no_slot_and_stays() {
         let s = Scenario::setup().start().await?;
         s.add([s.vm("a").not_migratable(), s.vm("b").on(1)]).await?;
         s.guest().add_pod("web", "a", json!({})).await?;
+        // The other node fills the budget.
+        s.guest().set_cordon("b", true).await?;
         s.guest().set_cordon("a", true).await?;
         s.mark_host(0).await?;
         s.reaches("a", "Restarted/Recovered").await?;
         assert_drained_first(&s, "a");
         s.rests_in("a", "Restarted").await?;
-        assert_eq!(s.guest().cordoned().await?, ["a"]);
+        assert_eq!(s.guest().cordoned().await?, ["a", "b"]);
         Ok(())
     });
 }

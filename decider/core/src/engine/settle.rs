@@ -130,7 +130,8 @@ impl Core {
             .ledger
             .of_vm(vm)
             .flat_map(Entry::versions)
-            .find(|record| record.status.phase.is_migration());
+            .filter(|record| record.status.phase.is_migration())
+            .max_by_key(|record| record.spec.attempt);
         let busy = decided
             .map(|record| record.spec.host.clone())
             .or_else(|| seen?.vmi.as_ref()?.host.clone());

@@ -67,8 +67,13 @@ impl<'a> Step<'a> {
     pub(super) fn restarting(&mut self) -> Next {
         let replacement = self.restart().replacement.clone();
         let machine_deleted = replacement.as_ref().is_some_and(|replacement| {
-            self.machine()
-                .is_none_or(|machine| machine.deleting || machine.uid != replacement.machine_uid)
+            // Also without a grant, for lack of which nothing is deleted.
+            let machine = self
+                .record
+                .spec
+                .machine()
+                .and_then(|id| self.core.fleet.machines.get(&id));
+            machine.is_none_or(|machine| machine.deleting || machine.uid != replacement.machine_uid)
         });
         if let Some((vm, vmi)) = self
             .vm

@@ -50,6 +50,9 @@ impl Step<'_> {
                 self.submit(vm);
                 self.set_deadline(submission);
                 Next::Moved
+            } else if vmi.post_copy {
+                // Whatever CAPK had come to, such a migration is never given up on.
+                return None;
             } else if marker == "draining" {
                 self.record.status.inherited_deadline = deadline;
                 self.fall_back(

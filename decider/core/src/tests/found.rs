@@ -181,13 +181,7 @@ fn a_vmim_of_ours_that_no_record_names_is_withdrawn_unless_the_vm_is_only_observ
     ] {
         let mut b = Bench::new(json!({"mode": mode}));
         b.add("h", &["a"], |vm| {
-            vm.migrations = vec![Migration {
-                name: name.to_owned(),
-                state: MigrationState::Pending,
-                withdrawn: false,
-                message: String::new(),
-                ended: None,
-            }];
+            vm.migrations = vec![vmim(name, MigrationState::Pending)];
         });
         assert_eq!(b.vm_intent("a"), intent, "{mode} {name}");
     }
@@ -252,4 +246,17 @@ fn a_vmim_of_an_earlier_evacuation_is_withdrawn_when_the_one_that_followed_it_fa
     assert_eq!(b.state("a"), "Migrating/OtherMigration");
     b.wait("10m");
     assert_eq!(b.vm_intent("a"), Some(VmIntent::Withdraw));
+}
+
+#[test]
+fn a_vm_whose_last_migration_is_not_stored_as_ended_takes_a_slot_of_its_new_host() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.add("other", &["b", "c"], migratable);
+    b.mark(&["a", "b"]);
+    b.store_works = false;
+    b.new_vmi("a");
+    b.mark(&["a", "c"]);
+    let phases: Vec<_> = b.unanswered.iter().map(|it| it.status.phase).collect();
+    assert_eq!(phases, [Phase::Gone, Phase::Submitted, Phase::Queued]);
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::machine::{Fence, Machine, MachineCommand, MachineId, Remediation};
+use crate::machine::{CapkEviction, Fence, Machine, MachineCommand, MachineId, Remediation};
 
 fn machine_id() -> MachineId {
     MachineId {
@@ -133,4 +133,33 @@ fn remediation_is_allowed_again_if_the_record_is_deleted_just_as_it_ends() {
         issued.map(|issued| &issued.command.action),
         Some(&Action::Machine(MachineCommand::AllowRemediation))
     );
+}
+
+#[test]
+fn a_migration_in_post_copy_is_followed_whatever_capk_had_come_to() {
+    let mut bench = bench(json!({"mode": "Observe"}), |vm| {
+        vm.migrations = vec![vmim("by-hand", MigrationState::Started)];
+        vm.vmi
+            .iter_mut()
+            .for_each(|vmi| (vmi.migrating, vmi.post_copy) = (true, true));
+    });
+    let mut machine = bench.core.fleet.machines[&machine_id()].clone();
+    machine.eviction = Some(CapkEviction {
+        submitted: Some("draining".to_owned()),
+        ..CapkEviction::default()
+    });
+    bench.tell(Input::Machine(machine_id(), Some(machine)));
+    bench.tell(Input::Policies(Vec::new()));
+    assert_eq!(bench.state("a"), "Migrating/PostCopy");
+}
+
+#[test]
+fn a_machine_is_not_taken_for_deleted_when_its_vm_loses_its_grant() {
+    let grant = json!([{"infra": "infra"}]);
+    let mut bench = bench(json!({"fallback": "Replace", "allowVmsFrom": grant}), stuck);
+    bench.core.settings.home_infra = "elsewhere".into();
+    bench.drained("a");
+    bench.tell(Input::Policies(Vec::new()));
+    bench.wait("1s");
+    assert_eq!(bench.state("a"), "Restarting/Deleting");
 }

@@ -272,13 +272,7 @@ impl Bench {
     fn migration(&mut self, name: &str, state: MigrationState) {
         let own = self.status(name).migration.clone().unwrap();
         self.vm(name, |vm| {
-            vm.migrations = vec![Migration {
-                name: own,
-                state,
-                withdrawn: false,
-                message: String::new(),
-                ended: None,
-            }];
+            vm.migrations = vec![vmim(&own, state)];
             let vmi = vm.vmi.as_mut().unwrap();
             vmi.migrating = state == MigrationState::Started;
             if state == MigrationState::Succeeded {
@@ -379,6 +373,16 @@ impl Bench {
             Action::Node(command) => Some(command.intent.clone()),
             other => panic!("{other:?}"),
         }
+    }
+}
+
+fn vmim(name: &str, state: MigrationState) -> Migration {
+    Migration {
+        name: name.to_owned(),
+        state,
+        withdrawn: false,
+        message: String::new(),
+        ended: None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{
-    GuestId, HostId, InfraName, Input, NodeName, VmId, Written,
+    EvacuationId, GuestId, HostId, InfraName, Input, NodeName, VmId, Written,
     command::{Action, Command, Dispatch, Target},
     machine::{Fence, Machine, MachineId},
     record::Phase,
@@ -172,6 +172,14 @@ impl Knowledge {
     pub fn stands(&self, dispatch: &Dispatch) -> bool {
         let standing = self.commands.get(&dispatch.target).map(|it| &it.1.action);
         standing == dispatch.command.as_ref().map(|it| &it.action)
+    }
+
+    /// Whether a command of the evacuation has had no report yet.
+    pub fn awaits_report(&self, id: &EvacuationId) -> bool {
+        let mut commands = self.commands.values();
+        commands.any(|(_, command, outcome)| {
+            command.evacuation.as_ref() == Some(id) && outcome.is_none()
+        })
     }
 
     pub fn infra(&self, infra: &InfraName) -> Presence {

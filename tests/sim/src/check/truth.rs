@@ -233,10 +233,15 @@ impl Checker {
         // Nothing shows that a node is back if someone took it, or the one after it, down for good,
         // or if its Node cannot be told from others.
         let mut guests_vms = world.vms.iter().filter(|other| other.guest == vm.guest);
+        // Nor if someone else's restart came first, unseen, so that the new boot is on record as the old.
+        let booted_before =
+            (vm.live().zip(record.status.node.as_ref())).is_some_and(|(vmi, node)| {
+                vmi.uid != record.spec.vmi.uid && node.boot_id == vmi.uid.as_str()
+            });
         let hopeless = world.has_false_nodes(vm.guest)
             || match record.status.restart.as_ref()?.replacement {
                 Some(_) => guests_vms.any(|it| it.id != vm.id && (!it.is_up() || !it.labelled)),
-                None => !vm.is_up(),
+                None => !vm.is_up() || booted_before,
             };
         hopeless.then_some(OrderKind::Release)
     }

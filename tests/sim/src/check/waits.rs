@@ -44,6 +44,12 @@ impl Checker {
         let writes = writes.iter().filter(|it| {
             it.status.reason != Reason::Schedule && it.status.earliest_start.is_none()
         });
+        // The words of a report stay until the command that has replaced its own is answered.
+        let writes = writes.filter(|it| {
+            let stands = |it: &Record| (it.status.phase, it.status.deadline());
+            core.record(&it.id).map(stands) != Some(stands(it))
+                || !self.terms[term].awaits_report(&it.id)
+        });
         let news = |it: &&Dispatch| !self.terms[term].stands(it) && writes.clone().count() == all;
         let dispatches = dispatches.iter().filter(news).map(story::dispatch);
         let mut overlooked = writes.clone().map(story::record).chain(dispatches);
