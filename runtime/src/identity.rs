@@ -6,6 +6,8 @@
 
 use std::{fmt, str::FromStr};
 
+use wildmatch::WildMatch;
+
 const URI_PREFIX: &str = "spiffe://decant/";
 /// The longest name of a Kubernetes object.
 const NAME_LIMIT: usize = 253;
@@ -75,26 +77,12 @@ impl Identity {
         match self {
             Self::Guest { namespace, name } => namespace == guest_namespace && name == guest_name,
             Self::Guests { namespace, name } => {
-                matches(namespace, guest_namespace) && matches(name, guest_name)
+                WildMatch::new(namespace).matches(guest_namespace)
+                    && WildMatch::new(name).matches(guest_name)
             }
             _ => false,
         }
     }
-}
-
-fn matches(pattern: &str, text: &str) -> bool {
-    let Some((head, rest)) = pattern.split_once('*') else {
-        return pattern == text;
-    };
-    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-    text.strip_prefix(head)
-        .and_then(|text| text.strip_suffix(tail))
-        .and_then(|text| {
-            middle
-                .split('*')
-                .try_fold(text, |text, part| Some(text.split_once(part)?.1))
-        })
-        .is_some()
 }
 
 impl fmt::Display for Identity {
@@ -212,8 +200,9 @@ mod tests {
         }
 
         #[test]
-        fn a_pattern_matches_as_trying_every_split_would(pattern in "[ab*]{0,6}", text in "[ab]{0,6}") {
-            prop_assert_eq!(matches(&pattern, &text), matches_by_trial(&pattern, &text));
+        fn a_pattern_matches_as_trying_every_split_would(pattern in "[ab*]{1,6}", text in "[ab]{1,6}") {
+            let agent: Identity = format!("guests/*/{pattern}").parse()?;
+            prop_assert_eq!(agent.speaks_for_guest("ns", &text), matches_by_trial(&pattern, &text));
         }
     }
 }

@@ -9,9 +9,10 @@ mod pattern;
 mod spec;
 
 use jiff::{SignedDuration, Timestamp};
+use wildmatch::WildMatch;
 
 pub(crate) use self::duration::parse_duration;
-use self::pattern::{GuestPattern, glob};
+use self::pattern::GuestPattern;
 pub use self::{
     calendar::{Freeze, Schedule},
     spec::*,
@@ -223,7 +224,7 @@ impl Rules {
         let fits = |infra: Option<&str>, namespace: Option<&str>| {
             infra.unwrap_or(home.as_str()) == vm.infra.as_str()
                 && namespace.map_or(vm.namespace == guest.namespace, |pattern| {
-                    glob(pattern, &vm.namespace)
+                    WildMatch::new(pattern).matches(&vm.namespace)
                 })
         };
         fits(None, None)

@@ -1,5 +1,7 @@
 //! `NAMESPACE/NAME` patterns, and which of two is the more specific.
 
+use wildmatch::WildMatch;
+
 use crate::GuestId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,7 +36,9 @@ impl GuestPattern {
 
     pub fn matches(&self, guest: &GuestId) -> Option<Specificity> {
         let Self { namespace, name } = self;
-        (glob(namespace, &guest.namespace) && glob(name, &guest.name)).then(|| {
+        (WildMatch::new(namespace).matches(&guest.namespace)
+            && WildMatch::new(name).matches(&guest.name))
+        .then(|| {
             let fixed = namespace
                 .chars()
                 .chain(name.chars())
@@ -43,20 +47,4 @@ impl GuestPattern {
             (!namespace.contains('*'), !name.contains('*'), fixed)
         })
     }
-}
-
-/// Whether `text` fits `pattern`, in which `*` stands for any text.
-pub(super) fn glob(pattern: &str, text: &str) -> bool {
-    let Some((prefix, rest)) = pattern.split_once('*') else {
-        return pattern == text;
-    };
-    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
-    text.strip_prefix(prefix)
-        .and_then(|text| text.strip_suffix(suffix))
-        .and_then(|text| {
-            middle.split('*').try_fold(text, |text, part| {
-                Some(&text[text.find(part)? + part.len()..])
-            })
-        })
-        .is_some()
 }

@@ -157,12 +157,7 @@ fn a_cordon_set_after_an_unseen_reboot_is_lifted_once_ready_cannot_be_stale() {
     let mut b = Bench::new(json!({}));
     b.add("h", &["a"], stuck);
     b.mark(&["a"]);
-    let Some(NodeIntent::Drain(cordon, _)) = b.node_intent("a") else {
-        panic!()
-    };
-    b.node("a", |node| {
-        (node.cordoned, node.cordon) = (true, Some(cordon))
-    });
+    b.cordoned_for_drain("a");
     b.wait("9m");
     b.new_vmi("a");
     assert_eq!(b.state("a"), "Gone/VmRemoved");

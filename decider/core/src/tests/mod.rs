@@ -281,13 +281,17 @@ impl Bench {
         });
     }
 
-    fn drained(&mut self, name: &str) {
+    fn cordoned_for_drain(&mut self, name: &str) {
         let Some(NodeIntent::Drain(cordon, _)) = self.node_intent(name) else {
             panic!("{name} is {}", self.state(name))
         };
         self.node(name, |node| {
             (node.cordoned, node.cordon) = (true, Some(cordon))
         });
+    }
+
+    fn drained(&mut self, name: &str) {
+        self.cordoned_for_drain(name);
         let target = Target::Node(guest_of(name), name.into());
         let report = Report {
             outcome: Outcome::Done,

@@ -28,12 +28,7 @@ fn a_drain_stops_as_soon_as_its_end_is_decided_and_its_cordon_goes_once_that_is_
     let mut b = Bench::new(json!({}));
     b.add("h", &["a"], stuck);
     b.mark(&["a"]);
-    let Some(NodeIntent::Drain(cordon, _)) = b.node_intent("a") else {
-        panic!()
-    };
-    b.node("a", |node| {
-        (node.cordoned, node.cordon) = (true, Some(cordon))
-    });
+    b.cordoned_for_drain("a");
     b.store_works = false;
     b.cordon("h", false);
     fail_writes(&mut b);
