@@ -140,11 +140,12 @@ pub async fn leave_running() -> Result<()> {
             .join(" ")
     };
     let mut setup = format!(
-        "decant() {{ {} \"$@\"; }}\ngrpcurl() {{ {} \"$@\"; }}\nkubectl() {{ '{}' \"$@\"; }}\nexport KUBECONFIG={}\n",
+        "decant() {{ {} \"$@\"; }}\ngrpcurl() {{ {} \"$@\"; }}\nkubectl() {{ '{}' \"$@\"; }}\nexport KUBECONFIG={} DECANT_NAMESPACE={}\n",
         line(s.install.cli(s.decider.addr())?),
         line(s.install.grpcurl()?),
         Tool::Kubectl.path()?.display(),
         s.infra.kubeconfig().display(),
+        s.install.namespace,
     );
     println!(
         "\nKubeconfigs:\n  infra  {}",
