@@ -16,8 +16,11 @@ build:
 debug:
 	cargo build --locked --workspace
 
-demo sandbox: debug
-	@$(DEV) $@
+demo: debug
+	@$(DEV) demo --svg $(TARGET)/demo.svg
+
+sandbox: debug
+	@$(DEV) sandbox
 
 # `make test ONLY=words` runs the tests whose names hold those words.
 test: debug
