@@ -14,7 +14,6 @@ pub struct Advice {
 impl Core {
     pub fn advice(&self, record: &Record) -> Advice {
         let status = &record.status;
-
         let next = match (status.phase, status.reason) {
             (Phase::Cancelled, _) if status.left_mark.is_some() => {
                 "The mark is being cleared. If KubeVirt cannot do that, nothing starts until the host is cordoned anew."
