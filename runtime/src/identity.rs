@@ -200,8 +200,8 @@ mod tests {
         }
 
         #[test]
-        fn a_pattern_matches_as_trying_every_split_would(pattern in "[ab*]{1,6}", text in "[ab]{1,6}") {
-            let agent: Identity = format!("guests/*/{pattern}").parse()?;
+        fn a_pattern_matches_as_trying_every_split_would(pattern in "[ab*]{0,6}", text in "[ab]{0,6}") {
+            let agent = Identity::Guests { namespace: "*".into(), name: pattern.clone() };
             prop_assert_eq!(agent.speaks_for_guest("ns", &text), matches_by_trial(&pattern, &text));
         }
     }
