@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use decant_runtime::{
     identity::Identity,
-    k8s,
+    k8s, lease,
     pki::{self, Bundle},
     revocation,
 };
@@ -21,9 +21,6 @@ use crate::{
     remembered,
     screen::{Line, Screen},
 };
-
-/// The deciders' Lease, which stays when they are gone.
-const LEASE: &str = "decant-decider";
 
 pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
     let identity = &args.identity;
@@ -132,7 +129,7 @@ pub async fn revoke(global: &Global, screen: &Screen, identity: Identity) -> Res
     let client = k8s::client(global.kubeconfig.as_deref()).await?;
     // An agent's cluster has a namespace of the same name, where nobody would read the list.
     let leases = Api::<Lease>::namespaced(client.clone(), &namespace);
-    if let Ok(None) = k8s::call(leases.get_opt(LEASE)).await {
+    if let Ok(None) = k8s::call(leases.get_opt(lease::DECIDERS)).await {
         return Err(Failure::Error(format!(
             "no decider has run in {namespace} of this cluster, so nothing was revoked; check --kubeconfig and --namespace"
         )));

@@ -29,6 +29,8 @@ use crate::{
     lock,
 };
 
+/// The name of the deciders' Lease, which stays when they are gone.
+pub const DECIDERS: &str = "decant-decider";
 const EPOCH: &str = "decant.dev/epoch";
 const ADDRESS: &str = "decant.dev/address";
 /// The share of the duration for which a leader trusts a renewal. The rest covers clocks that run

@@ -65,27 +65,25 @@ pub struct Reads {
     pub volumes: HashMap<Key, Lookup<Volume>>,
 }
 
+fn read<'a, T>(reads: &'a HashMap<Key, Lookup<T>>, key: &Key) -> Lookup<&'a T> {
+    reads.get(key).map_or(Lookup::Unknown, Lookup::as_ref)
+}
+
 impl Storage for Reads {
     fn claim(&self, key: &Key) -> Lookup<&Claim> {
-        self.claims.get(key).map_or(Lookup::Unknown, Lookup::as_ref)
+        read(&self.claims, key)
     }
 
     fn data_volume(&self, key: &Key) -> Lookup<&DataVolume> {
-        self.data_volumes
-            .get(key)
-            .map_or(Lookup::Unknown, Lookup::as_ref)
+        read(&self.data_volumes, key)
     }
 
     fn data_source(&self, key: &Key) -> Lookup<&DataSource> {
-        self.data_sources
-            .get(key)
-            .map_or(Lookup::Unknown, Lookup::as_ref)
+        read(&self.data_sources, key)
     }
 
     fn volume(&self, key: &Key) -> Lookup<&Volume> {
-        self.volumes
-            .get(key)
-            .map_or(Lookup::Unknown, Lookup::as_ref)
+        read(&self.volumes, key)
     }
 }
 

@@ -88,9 +88,9 @@ impl Core {
             let Some(spec) = self.spec_if_marked(id, vm) else {
                 continue;
             };
-            let fenced = spec
-                .machine()
-                .and_then(|id| self.fleet.machines.get(&id))
+            let fenced = self
+                .fleet
+                .machine_of(&spec)
                 .is_some_and(|machine| machine.fence == Fence::InForce);
             let observing = self.rules(&spec.guest).mode == Mode::Observe;
             if (fenced && observing) || self.only_observed(&spec) == Some(Reason::Unfenced) {

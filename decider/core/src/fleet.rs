@@ -10,6 +10,7 @@ use crate::{
     GuestId, HostId, HostName, InfraName, NodeName, VmId,
     index::Index,
     machine::{Machine, MachineId},
+    record::Spec,
     view::{GuestUpdate, MigrationLimits, Node, Vm},
 };
 
@@ -144,6 +145,11 @@ impl Fleet {
     /// `None` if the host is unknown, as every host is to an actuator with only a Role.
     pub fn is_cordoned(&self, host: &HostId) -> Option<bool> {
         self.infras.get(&host.infra)?.hosts.get(&host.name).copied()
+    }
+
+    /// The Machine that an evacuation names, whichever guest it is of.
+    pub fn machine_of(&self, spec: &Spec) -> Option<&Machine> {
+        self.machines.get(&spec.machine()?)
     }
 
     pub fn vms_of(&self, infra: &InfraName) -> impl Iterator<Item = (&VmId, &Vm)> {

@@ -13,7 +13,7 @@ use decant_runtime::{
     grpc::{self, READERS, Rule},
     http::Condition,
     identity::Role,
-    lease::{Election, Leadership},
+    lease::{self, Election, Leadership},
     revocation::{self, Revoked},
     tls::Security,
 };
@@ -26,8 +26,6 @@ use self::{
     authority::Keeper,
     issue::{Issue, Issuer},
 };
-
-const LEASE: &str = "decant-decider";
 
 const AGENTS: &[Role] = &[Role::Infra, Role::Guest, Role::Guests];
 const RENEWERS: &[Role] = &[
@@ -174,7 +172,7 @@ impl Edge {
         let bound = Some(listener.local_addr()?).filter(|bound| !bound.ip().is_unspecified());
         let election = Election {
             namespace: namespace.to_owned(),
-            name: LEASE.to_owned(),
+            name: lease::DECIDERS.to_owned(),
             duration: flags.lease_duration,
             advertise: flags
                 .advertise

@@ -66,10 +66,7 @@ impl Core {
             Phase::Queued | Phase::Migrating => return None,
             Phase::Restarting if restart.calling_off => return Some(VmIntent::Confirm),
             Phase::Restarting if restart.replacement.is_some() => {
-                let machine = record
-                    .spec
-                    .machine()
-                    .and_then(|id| self.fleet.machines.get(&id));
+                let machine = self.fleet.machine_of(&record.spec);
                 return machine
                     .is_some_and(|machine| !machine.deleting)
                     .then_some(VmIntent::Confirm);

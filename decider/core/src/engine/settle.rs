@@ -304,8 +304,7 @@ impl Core {
             && let Some(id) = self.ledger.spent.pop()
         {
             if !self.ledger.guards_a_claim(&id) {
-                self.touch_record(&id);
-                self.ledger.remove(&id);
+                self.forget(&id);
                 expired.push(id);
             }
         }

@@ -84,11 +84,20 @@ impl Core {
     pub(super) fn lost(&mut self, id: &EvacuationId) {
         match self.ledger.get(id) {
             Some(entry) if entry.is_spent() && entry.state == WriteState::Idle => {
-                self.touch_record(id);
-                self.ledger.remove(id);
+                self.forget(id);
             }
             _ => self.rewrite(id),
         }
+    }
+
+    /// Drops a spent record, and has what it may leave behind looked at.
+    pub(super) fn forget(&mut self, id: &EvacuationId) {
+        self.touch_record(id);
+        // Settling reaches a Machine through its VM's records, and this one is then gone.
+        let entry = self.ledger.remove(id);
+        self.dirty
+            .machines
+            .extend(entry.and_then(|entry| entry.base.spec.machine()));
     }
 
     fn rewrite(&mut self, id: &EvacuationId) {
@@ -140,7 +149,6 @@ impl Core {
     pub(super) fn touch_record(&mut self, id: &EvacuationId) {
         if let Some(spec) = self.ledger.get(id).map(|entry| entry.base.spec.clone()) {
             self.dirty.vms.insert(spec.vm());
-            self.dirty.machines.extend(spec.machine());
             self.touch_guest(&spec.guest);
         }
     }

@@ -68,11 +68,7 @@ impl<'a> Step<'a> {
         let replacement = self.restart().replacement.clone();
         let machine_deleted = replacement.as_ref().is_some_and(|replacement| {
             // Also without a grant, for lack of which nothing is deleted.
-            let machine = self
-                .record
-                .spec
-                .machine()
-                .and_then(|id| self.core.fleet.machines.get(&id));
+            let machine = self.core.fleet.machine_of(&self.record.spec);
             machine.is_none_or(|machine| machine.deleting || machine.uid != replacement.machine_uid)
         });
         if let Some((vm, vmi)) = self

@@ -72,7 +72,7 @@ impl<'a> Step<'a> {
     }
 
     pub(super) fn machine(&self) -> Option<&'a Machine> {
-        let machine = self.core.fleet.machines.get(&self.record.spec.machine()?)?;
+        let machine = self.core.fleet.machine_of(&self.record.spec)?;
         (self.is_granted() && machine.guest == self.record.spec.guest).then_some(machine)
     }
 
