@@ -1,6 +1,6 @@
 //! The decider's decisions, as a synchronous function of what it is told.
 //!
-//! Records, observations, policies and the time go into [`Core::apply`]. [`Core::settle`] returns
+//! Records, observations, policies and the time go into [`Core::apply`]. [`Core::reconcile`] returns
 //! the records to store, the commands to send and when to call again. Nothing here reads a clock
 //! or does I/O, so a ten-minute scenario runs in microseconds and replays exactly.
 //!

@@ -48,7 +48,7 @@ pub struct Vm {
     pub owner: Owner,
     pub vmi: Option<Vmi>,
     pub migrations: Vec<Migration>,
-    pub way_back: Option<Box<WayBack>>,
+    pub preflight: Option<Box<Preflight>>,
 }
 
 impl Vm {
@@ -72,7 +72,7 @@ impl Vm {
     }
 
     pub fn needs_new_machine(&self) -> bool {
-        self.way_back
+        self.preflight
             .as_ref()
             .is_some_and(|way| way.needs_new_machine.is_some())
     }
@@ -151,7 +151,7 @@ pub enum MigrationState {
 
 /// Whether a VM would come back. Each text gives the cause.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct WayBack {
+pub struct Preflight {
     pub pinned: Option<String>,
     pub no_other_host: Option<String>,
     pub needs_new_machine: Option<String>,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use decant_core::plan::{self, Fate};
+use decant_core::plan::{self, PlannedAction};
 use decant_proto::v1::{self as pb, answer, question};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
@@ -69,7 +69,7 @@ pub async fn plan(
     Ok(pb::PlanResponse {
         blocked: plan
             .iter()
-            .any(|planned| planned.fate == Fate::Blocked || !planned.errors.is_empty()),
+            .any(|planned| planned.action == PlannedAction::Blocked || !planned.errors.is_empty()),
         longest: longest.map(|all| outbound::duration(all.into_iter().max().unwrap_or_default())),
         vms: plan.into_iter().map(outbound::planned).collect(),
         other_vms,
@@ -88,14 +88,14 @@ async fn inquire(mailbox: &Mailbox, mut subject: plan::Subject, until: Instant) 
             _ => Err("the agent did not answer".to_owned()),
         }
     };
-    let way_back = async {
+    let preflight = async {
         match ask(
             Subject::Infra(subject.vm.infra.clone()),
             question::Subject::WayBack(outbound::vm_name(&subject.vm)),
         )
         .await?
         {
-            answer::Result::WayBack(way) => Ok(inbound::way_back(&way)),
+            answer::Result::WayBack(way) => Ok(inbound::preflight(&way)),
             _ => Err(WRONG_ANSWER.to_owned()),
         }
     };
@@ -113,6 +113,6 @@ async fn inquire(mailbox: &Mailbox, mut subject: plan::Subject, until: Instant) 
             _ => Err(WRONG_ANSWER.to_owned()),
         }
     };
-    (subject.way_back, subject.drain) = tokio::join!(way_back, drain);
+    (subject.preflight, subject.drain) = tokio::join!(preflight, drain);
     subject
 }

@@ -111,7 +111,7 @@ impl Leader {
     async fn run(mut self, mut jobs: mpsc::Receiver<Job>) -> Option<u64> {
         let (mut batch, mut tell_at) = (Vec::new(), None);
         while self.term.still_leader() && self.core.deposed_by().is_none() {
-            let wake = self.settle();
+            let wake = self.reconcile();
             let now = Instant::now();
             if tell_at.take_if(|at| *at <= now).is_some() {
                 self.tell();
@@ -137,9 +137,9 @@ impl Leader {
     }
 
     /// Returns when the core next wants to be settled.
-    fn settle(&mut self) -> Option<Instant> {
+    fn reconcile(&mut self) -> Option<Instant> {
         self.unsettled = false;
-        let output = self.core.settle(self.clock.now());
+        let output = self.core.reconcile(self.clock.now());
         for record in output.writes {
             self.write(record);
         }

@@ -5,7 +5,7 @@
 
 use decant_core::{
     digest,
-    record::{Phase, Reason, Record, Step},
+    record::{HistoryEntry, Phase, Reason, Record},
 };
 use decant_proto::v1 as pb;
 use decant_runtime::telemetry::{FinishedSpan, SpanIds};
@@ -14,7 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::wire::outbound;
 
 /// The entries of the history that `before` lacks.
-fn news<'a>(before: Option<&Record>, record: &'a Record) -> &'a [Step] {
+fn news<'a>(before: Option<&Record>, record: &'a Record) -> &'a [HistoryEntry] {
     let history = &record.status.history;
     let last = before.and_then(|before| before.status.history.last());
     let known = last.and_then(|last| history.iter().rposition(|step| step == last));
@@ -22,16 +22,16 @@ fn news<'a>(before: Option<&Record>, record: &'a Record) -> &'a [Step] {
 }
 
 /// The first step of each phase.
-fn phases(record: &Record) -> impl Iterator<Item = &Step> {
+fn phases(record: &Record) -> impl Iterator<Item = &HistoryEntry> {
     record
         .status
         .history
         .chunk_by(|a, b| a.phase == b.phase)
-        .filter_map(<[Step]>::first)
+        .filter_map(<[HistoryEntry]>::first)
 }
 
 /// The span of the phase that `step` begins, or else of the whole evacuation.
-fn span_ids(record: &Record, step: Option<&Step>) -> SpanIds {
+fn span_ids(record: &Record, step: Option<&HistoryEntry>) -> SpanIds {
     let trace = record.trace_id();
     let part = step
         .filter(|step| !step.phase.is_final())
@@ -50,7 +50,7 @@ pub fn traceparent(record: &Record) -> String {
 pub fn log(before: Option<&Record>, record: &Record) {
     let Record { id, spec, status } = record;
     let (vm, trace_id) = (spec.vm(), record.trace_id());
-    for Step {
+    for HistoryEntry {
         phase,
         reason,
         message,
@@ -69,29 +69,30 @@ pub fn log(before: Option<&Record>, record: &Record) {
 pub fn export_spans(before: Option<&Record>, record: &Record) -> Vec<(Phase, SignedDuration)> {
     let Record { id, spec, status } = record;
     let root = span_ids(record, None);
-    let export = |name: String, ids: SpanIds, start: Timestamp, end: Timestamp, outcome: &Step| {
-        let attributes = vec![
-            ("decant.evacuation", id.to_string()),
-            ("decant.infra", spec.infra.to_string()),
-            ("decant.host", spec.host.to_string()),
-            ("decant.guest", spec.guest.to_string()),
-            ("decant.vm", spec.vm().to_string()),
-            (
-                "decant.outcome",
-                format!("{}: {}", outcome.phase, outcome.message),
-            ),
-        ];
-        let parent = (ids != root).then_some(root.span);
-        FinishedSpan {
-            name,
-            ids,
-            parent,
-            start: start.into(),
-            end: end.into(),
-            attributes,
-        }
-        .export();
-    };
+    let export =
+        |name: String, ids: SpanIds, start: Timestamp, end: Timestamp, outcome: &HistoryEntry| {
+            let attributes = vec![
+                ("decant.evacuation", id.to_string()),
+                ("decant.infra", spec.infra.to_string()),
+                ("decant.host", spec.host.to_string()),
+                ("decant.guest", spec.guest.to_string()),
+                ("decant.vm", spec.vm().to_string()),
+                (
+                    "decant.outcome",
+                    format!("{}: {}", outcome.phase, outcome.message),
+                ),
+            ];
+            let parent = (ids != root).then_some(root.span);
+            FinishedSpan {
+                name,
+                ids,
+                parent,
+                start: start.into(),
+                end: end.into(),
+                attributes,
+            }
+            .export();
+        };
     let (news, phases) = (news(before, record), phases(record).collect::<Vec<_>>());
     let mut ended = Vec::new();
     for (step, next) in phases
@@ -127,7 +128,8 @@ pub fn events<'a>(
     record: &'a Record,
 ) -> impl Iterator<Item = pb::VmEvent> + use<'a> {
     let status = &record.status;
-    let observed = |step: &Step| matches!(step.reason, Reason::Observing | Reason::Unfenced);
+    let observed =
+        |step: &HistoryEntry| matches!(step.reason, Reason::Observing | Reason::Unfenced);
     let before_end = status
         .history
         .iter()

@@ -118,7 +118,7 @@ fn vm(vm: &pb::Vm) -> Vm {
             addresses: addresses(&vmi.addresses),
         }),
         migrations: vm.migrations.iter().map(migration).collect(),
-        way_back: vm.way_back.as_ref().map(|way| Box::new(way_back(way))),
+        preflight: vm.way_back.as_ref().map(|way| Box::new(preflight(way))),
     }
 }
 
@@ -139,13 +139,13 @@ fn migration(migration: &pb::Migration) -> Migration {
     }
 }
 
-pub fn way_back(way: &pb::WayBack) -> WayBack {
+pub fn preflight(way: &pb::WayBack) -> Preflight {
     let problems = way.disk_problems.iter().map(|problem| DiskProblem {
         message: message(&problem.message),
         on_restart: problem.on_restart,
         plan_only: problem.plan_only,
     });
-    WayBack {
+    Preflight {
         pinned: optional_message(&way.pinned),
         no_other_host: optional_message(&way.no_other_host),
         needs_new_machine: optional_message(&way.needs_new_machine),

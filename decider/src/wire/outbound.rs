@@ -3,7 +3,7 @@
 use decant_core::{
     Core, VmId,
     command::{Action, NodeCommand, NodeIntent, VmCommand, VmIntent},
-    plan::{Fate, Planned},
+    plan::{Planned, PlannedAction},
     record::{DrainProgress, Order, Phase, Record},
 };
 use decant_proto::{timestamp, v1 as pb};
@@ -182,11 +182,11 @@ fn progress(drain: &DrainProgress) -> pb::DrainProgress {
 
 pub fn planned(planned: Planned) -> pb::PlannedVm {
     let subject = planned.subject;
-    let action = match planned.fate {
-        Fate::Migrate => pb::PlannedAction::Migrate,
-        Fate::Restart => pb::PlannedAction::Restart,
-        Fate::Replace => pb::PlannedAction::Replace,
-        Fate::Blocked => pb::PlannedAction::Blocked,
+    let action = match planned.action {
+        PlannedAction::Migrate => pb::PlannedAction::Migrate,
+        PlannedAction::Restart => pb::PlannedAction::Restart,
+        PlannedAction::Replace => pb::PlannedAction::Replace,
+        PlannedAction::Blocked => pb::PlannedAction::Blocked,
     };
     pb::PlannedVm {
         infra: subject.host.infra.to_string(),

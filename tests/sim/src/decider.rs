@@ -77,8 +77,8 @@ impl Sim {
             Event::Write(write) => self.write(term, write),
             _ if self.terms[term].core.is_none() => {}
             Event::End => self.end_term(term, 100),
-            Event::Settle => self.settle(term),
-            Event::Wake if self.terms[term].wake == Some(self.agenda.now) => self.settle(term),
+            Event::Settle => self.reconcile(term),
+            Event::Wake if self.terms[term].wake == Some(self.agenda.now) => self.reconcile(term),
             Event::Wake => {}
             Event::Input(input) => {
                 if let Input::Machine(id, Some(machine)) = &input {
@@ -205,11 +205,11 @@ impl Sim {
         }
     }
 
-    fn settle(&mut self, term: usize) {
+    fn reconcile(&mut self, term: usize) {
         let (now, it) = (self.time_of(term), &mut self.terms[term]);
         (it.settles_soon, it.settled_at) = (false, self.agenda.now);
         let Some(core) = &mut it.core else { return };
-        let mut output = core.settle(now);
+        let mut output = core.reconcile(now);
         if core.deposed_by().is_some() {
             self.agenda.count("leader deposed by the store");
             return self.end_term(term, 100);

@@ -80,7 +80,7 @@ fn cost_of_an_event(vms: usize) -> Result<Duration> {
             now,
         );
     }
-    core.settle(now);
+    core.reconcile(now);
 
     let mut inputs: Vec<_> = (0..vms)
         .step_by(vms / MIGRATIONS)
@@ -102,7 +102,7 @@ fn cost_of_an_event(vms: usize) -> Result<Duration> {
     while let Some(input) = inputs.pop() {
         core.apply(input, now);
         inputs.extend(
-            core.settle(now)
+            core.reconcile(now)
                 .writes
                 .into_iter()
                 .map(|record| Input::Written(record.id, Written::Stored)),

@@ -158,7 +158,7 @@ impl Core {
     fn delete_is_certain(&self, record: &Record) -> bool {
         self.fleet.vms.get(&record.spec.vm()).is_some_and(|vm| {
             let disks_missing = vm
-                .way_back
+                .preflight
                 .iter()
                 .flat_map(|way| &way.disk_problems)
                 .any(|problem| problem.on_restart && !problem.plan_only);

@@ -20,7 +20,7 @@ use crate::{
 const SHOW_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
 
 impl Core {
-    pub fn settle(&mut self, now: Timestamp) -> Output {
+    pub fn reconcile(&mut self, now: Timestamp) -> Output {
         if self.deposed_by().is_some() {
             return Output::default();
         }

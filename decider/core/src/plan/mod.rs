@@ -1,7 +1,7 @@
 //! What a drain would do, found by letting a copy of the core do it to a make-believe world.
 //!
 //! It runs twice. In the likely run everything that can work does so at once, which gives each
-//! VM's fate and the order. In the slowest run every migration fails and every window is used up.
+//! VM's action and the order. In the slowest run every migration fails and every window is used up.
 
 mod rehearsal;
 
@@ -14,7 +14,7 @@ use crate::{
     Core, GuestId, HostId, NodeName, VmId,
     matching::find_node,
     record::{DrainProgress, Method, Phase, Record},
-    view::WayBack,
+    view::Preflight,
 };
 
 /// A VM that would have to leave.
@@ -25,12 +25,12 @@ pub struct Subject {
     pub guest: GuestId,
     pub node: Option<NodeName>,
     /// The caller fills in these two by asking the agents.
-    pub way_back: Result<WayBack, String>,
+    pub preflight: Result<Preflight, String>,
     pub drain: Result<DrainProgress, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum PlannedAction {
     Migrate,
     Restart,
     Replace,
@@ -40,7 +40,7 @@ pub enum Fate {
 #[derive(Debug)]
 pub struct Planned {
     pub subject: Subject,
-    pub fate: Fate,
+    pub action: PlannedAction,
     pub reason: String,
     pub message: String,
     /// Restarts of one guest with the same round go together. 0 if it is not restarted.
@@ -74,13 +74,13 @@ impl Core {
                 } else {
                     "the guest's agent is away or out of its reach"
                 };
-                let way_back = Err("the infra actuator was not asked".to_owned());
+                let preflight = Err("the infra actuator was not asked".to_owned());
                 Some(Subject {
                     vm: id.clone(),
                     host: host.clone(),
                     guest,
                     node,
-                    way_back,
+                    preflight,
                     drain: Err(no_node.to_owned()),
                 })
             })
@@ -100,8 +100,9 @@ impl Core {
             .into_iter()
             .map(|subject| {
                 let record = likely.record(&subject.vm);
-                let (fate, reason, message) = fate(record, likely.left_at(&subject.vm).is_some());
-                let (mut warnings, errors) = checks(&subject, fate);
+                let (action, reason, message) =
+                    action(record, likely.left_at(&subject.vm).is_some());
+                let (mut warnings, errors) = checks(&subject, action);
                 warnings.extend(record.and_then(|record| record.status.warning.clone()));
                 let round = rounds.get(&subject.vm).copied().unwrap_or(0);
                 let longest = slowest
@@ -109,7 +110,7 @@ impl Core {
                     .map(|left| left.duration_since(now));
                 Planned {
                     subject,
-                    fate,
+                    action,
                     reason,
                     message,
                     round,
@@ -129,17 +130,17 @@ impl Core {
     }
 }
 
-fn fate(record: Option<&Record>, left: bool) -> (Fate, String, String) {
+fn action(record: Option<&Record>, left: bool) -> (PlannedAction, String, String) {
     let Some(status) = record.map(|record| &record.status) else {
         return if left {
             (
-                Fate::Restart,
+                PlannedAction::Restart,
                 "Terminating".to_owned(),
                 "the VMI is already shutting down".to_owned(),
             )
         } else {
             (
-                Fate::Blocked,
+                PlannedAction::Blocked,
                 "InfraAway".to_owned(),
                 "the view of its infra cluster is not complete".to_owned(),
             )
@@ -147,20 +148,20 @@ fn fate(record: Option<&Record>, left: bool) -> (Fate, String, String) {
     };
     match (&status.fallback, &status.restart) {
         _ if !left => (
-            Fate::Blocked,
+            PlannedAction::Blocked,
             status.reason.to_string(),
             status.message.clone(),
         ),
         (Some(fallback), Some(restart)) => {
-            let fate = if restart.method == Method::Replace {
-                Fate::Replace
+            let action = if restart.method == Method::Replace {
+                PlannedAction::Replace
             } else {
-                Fate::Restart
+                PlannedAction::Restart
             };
-            (fate, fallback.cause.to_string(), fallback.message.clone())
+            (action, fallback.cause.to_string(), fallback.message.clone())
         }
         _ => (
-            Fate::Migrate,
+            PlannedAction::Migrate,
             "Migratable".to_owned(),
             "the VMI can live-migrate".to_owned(),
         ),
@@ -168,9 +169,9 @@ fn fate(record: Option<&Record>, left: bool) -> (Fate, String, String) {
 }
 
 /// The warnings and the errors about the way out and the way back.
-fn checks(subject: &Subject, fate: Fate) -> (Vec<String>, Vec<String>) {
+fn checks(subject: &Subject, action: PlannedAction) -> (Vec<String>, Vec<String>) {
     let (mut warnings, mut errors) = (Vec::new(), Vec::new());
-    match &subject.way_back {
+    match &subject.preflight {
         Err(cause) => warnings.push(format!("the way back was not checked: {cause}")),
         Ok(way) => {
             let pinned = way
@@ -183,16 +184,16 @@ fn checks(subject: &Subject, fate: Fate) -> (Vec<String>, Vec<String>) {
                     .as_ref()
                     .map(|cause| format!("no other schedulable host allows it: {cause}"))),
             );
-            if let (Some(cause), Fate::Restart) = (&way.needs_new_machine, fate) {
+            if let (Some(cause), PlannedAction::Restart) = (&way.needs_new_machine, action) {
                 warnings.push(format!("its node may not rejoin after a restart: {cause}"));
             }
             for problem in &way.disk_problems {
-                match fate {
-                    Fate::Migrate if problem.on_restart => {
+                match action {
+                    PlannedAction::Migrate if problem.on_restart => {
                         warnings.push(format!("if its migration fails: {}", problem.message))
                     }
-                    Fate::Replace => errors.push(problem.message.clone()),
-                    Fate::Restart | Fate::Blocked if problem.on_restart => {
+                    PlannedAction::Replace => errors.push(problem.message.clone()),
+                    PlannedAction::Restart | PlannedAction::Blocked if problem.on_restart => {
                         errors.push(problem.message.clone())
                     }
                     _ => {}
@@ -200,11 +201,13 @@ fn checks(subject: &Subject, fate: Fate) -> (Vec<String>, Vec<String>) {
             }
         }
     }
-    match (&subject.drain, fate) {
-        (Err(cause), Fate::Restart | Fate::Replace) => warnings.push(format!(
+    match (&subject.drain, action) {
+        (Err(cause), PlannedAction::Restart | PlannedAction::Replace) => warnings.push(format!(
             "it would go undrained when its drain window ends: {cause}"
         )),
-        (Ok(drain), Fate::Restart | Fate::Replace) if !drain.blockers.is_empty() => {
+        (Ok(drain), PlannedAction::Restart | PlannedAction::Replace)
+            if !drain.blockers.is_empty() =>
+        {
             warnings.push("unless their PodDisruptionBudgets make room, blocked pods are deleted when the drain window ends".to_owned());
         }
         _ => {}

@@ -96,7 +96,7 @@ pub struct Status {
     pub orders: Vec<Order>,
     /// Phases and reasons so far, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub history: Vec<Step>,
+    pub history: Vec<HistoryEntry>,
     /// The epoch of the leader that wrote this.
     #[serde(default)]
     pub epoch: u64,
@@ -175,7 +175,7 @@ impl Status {
             self.history.remove(same_phase.map_or(1, |first| first + 1));
         }
         let Self { phase, reason, .. } = *self;
-        self.history.push(Step {
+        self.history.push(HistoryEntry {
             at: now,
             phase,
             reason,
@@ -332,7 +332,7 @@ pub struct Order {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Step {
+pub struct HistoryEntry {
     pub at: Timestamp,
     pub phase: Phase,
     #[schemars(with = "String")]

@@ -35,8 +35,8 @@ impl<'a> Step<'a> {
     }
 
     pub(super) fn note_pinning(&mut self, vm: &Vm) {
-        if let Some(way_back) = &vm.way_back {
-            self.record.status.pinned = way_back.pinned.is_some();
+        if let Some(preflight) = &vm.preflight {
+            self.record.status.pinned = preflight.pinned.is_some();
         }
     }
 

@@ -146,14 +146,14 @@ impl<'a> Step<'a> {
                 "no VirtualMachine owns the VMI, so nothing would bring it back",
             ));
         }
-        let Some(way_back) = &vm.way_back else {
+        let Some(preflight) = &vm.preflight else {
             return Some(wait(
                 Reason::CheckingWayBack,
                 "the infra actuator is checking that the VM would come back",
             ));
         };
         let replacing = self.method(vm) == Method::Replace;
-        let problem = way_back
+        let problem = preflight
             .disk_problems
             .iter()
             .find(|problem| !problem.plan_only && (problem.on_restart || replacing))?;

@@ -71,7 +71,7 @@ fn a_finished_vmi_falls_back_only_if_its_machine_would_be_replaced() {
         let mut bench = bench(json!({"fallback": fallback}), migratable);
         bench.vm("a", |vm| {
             vm.vmi.as_mut().unwrap().finished = true;
-            vm.way_back.as_mut().unwrap().needs_new_machine = Some("finished".to_owned());
+            vm.preflight.as_mut().unwrap().needs_new_machine = Some("finished".to_owned());
         });
         assert_eq!(bench.state("a"), state);
     }

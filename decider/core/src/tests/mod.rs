@@ -93,7 +93,7 @@ impl Bench {
 
     fn settle(&mut self) {
         loop {
-            let output = self.core.settle(self.now);
+            let output = self.core.reconcile(self.now);
             self.wake = output.wake;
             self.generations.extend(
                 output
@@ -190,7 +190,7 @@ impl Bench {
                 guest: Some(guest_of(name)),
                 owner: Owner::Active,
                 vmi: Some(vmi),
-                way_back: Some(Box::default()),
+                preflight: Some(Box::default()),
                 ..Vm::default()
             };
             shape(&mut vm);
@@ -403,7 +403,7 @@ fn member(vm: &mut Vm) {
 
 fn pinned(vm: &mut Vm) {
     stuck(vm);
-    vm.way_back.as_mut().unwrap().pinned = Some("a local volume".to_owned());
+    vm.preflight.as_mut().unwrap().pinned = Some("a local volume".to_owned());
 }
 
 /// Windows so long that none runs out unless the test is about it.

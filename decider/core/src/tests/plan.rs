@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     HostId,
-    plan::{Fate, Planned},
+    plan::{Planned, PlannedAction},
     record::{Blocker, DrainProgress},
 };
 
@@ -15,7 +15,7 @@ fn plan(b: &Bench, blocked: &[&str]) -> Vec<Planned> {
         .into(),
     );
     for subject in &mut subjects {
-        subject.way_back = Ok(*b.core.fleet.vms[&subject.vm].way_back.clone().unwrap());
+        subject.preflight = Ok(*b.core.fleet.vms[&subject.vm].preflight.clone().unwrap());
         let blocker = blocked.contains(&&*subject.vm.name).then(|| Blocker {
             pod: "db/0".to_owned(),
             pdb: "db".to_owned(),
@@ -29,9 +29,16 @@ fn plan(b: &Bench, blocked: &[&str]) -> Vec<Planned> {
     b.core.clone().plan(subjects, b.now)
 }
 
-fn rows(plan: &[Planned]) -> Vec<(&str, Fate, &str, u32)> {
+fn rows(plan: &[Planned]) -> Vec<(&str, PlannedAction, &str, u32)> {
     plan.iter()
-        .map(|it| (&*it.subject.vm.name, it.fate, it.reason.as_str(), it.round))
+        .map(|it| {
+            (
+                &*it.subject.vm.name,
+                it.action,
+                it.reason.as_str(),
+                it.round,
+            )
+        })
         .collect()
 }
 
@@ -43,14 +50,14 @@ fn a_plan_gives_each_fate_the_rounds_and_the_sum_of_the_windows() {
     let plan = plan(&b, &[]);
     let mut rows = rows(&plan);
     rows.sort_by_key(|row| row.0);
-    let restart = |name, round| (name, Fate::Restart, "NotMigratable", round);
+    let restart = |name, round| (name, PlannedAction::Restart, "NotMigratable", round);
     assert_eq!(
         rows,
         [
             restart("a", 1),
             restart("b", 1),
             restart("c", 2),
-            ("other.d", Fate::Migrate, "Migratable", 0)
+            ("other.d", PlannedAction::Migrate, "Migratable", 0)
         ]
     );
     let minutes = |name| {
@@ -76,18 +83,18 @@ fn a_plan_shows_what_would_block() {
     b.add("h", &["pdb.a"], stuck);
     b.add("h", &["disk.a"], |vm| {
         stuck(vm);
-        vm.way_back.as_mut().unwrap().disk_problems = vec![DiskProblem {
+        vm.preflight.as_mut().unwrap().disk_problems = vec![DiskProblem {
             message: "gone".to_owned(),
             on_restart: true,
             plan_only: false,
         }];
     });
     let plan = plan(&b, &["pdb.a"]);
-    let blocked = |name, reason| (name, Fate::Blocked, reason, 0);
+    let blocked = |name, reason| (name, PlannedAction::Blocked, reason, 0);
     assert_eq!(
         rows(&plan),
         [
-            ("pin.a", Fate::Restart, "NotMigratable", 1),
+            ("pin.a", PlannedAction::Restart, "NotMigratable", 1),
             blocked("disk.a", "DisksMissing"),
             blocked("pdb.a", "DrainTimeout"),
             blocked("pin.b", "Deadlock")
@@ -104,7 +111,10 @@ fn a_plan_counts_the_slot_of_a_node_that_is_overdue() {
     b.mark(&["lost"]);
     b.drained("lost");
     b.new_vmi("lost");
-    assert_eq!(rows(&plan(&b, &[]))[0].1, Fate::Restart);
+    assert_eq!(rows(&plan(&b, &[]))[0].1, PlannedAction::Restart);
     b.wait("15m");
-    assert_eq!(rows(&plan(&b, &[])), [("a", Fate::Blocked, "Budget", 0)]);
+    assert_eq!(
+        rows(&plan(&b, &[])),
+        [("a", PlannedAction::Blocked, "Budget", 0)]
+    );
 }

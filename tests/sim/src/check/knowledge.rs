@@ -271,7 +271,7 @@ impl<'a> Case<'a> {
 
     /// `None` until the actuator has looked.
     pub fn disks_missing(&self) -> Option<bool> {
-        Some(!self.vm()?.way_back.as_ref()?.disk_problems.is_empty())
+        Some(!self.vm()?.preflight.as_ref()?.disk_problems.is_empty())
     }
 
     /// The guest's nodes, if they are in view and the VM may know of them.

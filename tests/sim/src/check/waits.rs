@@ -38,7 +38,7 @@ impl Checker {
         copy.apply(Input::Policies(core.policies().to_vec()), now);
         let Output {
             writes, dispatches, ..
-        } = copy.settle(now);
+        } = copy.reconcile(now);
         let all = writes.len();
         // Nothing wakes a record to say that a freeze has come on top of what it waits for.
         let writes = writes.iter().filter(|it| {

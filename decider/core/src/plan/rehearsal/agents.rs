@@ -91,13 +91,13 @@ impl Rehearsal {
     }
 
     fn migrate(&mut self, id: &VmId, name: String, when: Timestamp) {
-        let way_back = self
+        let preflight = self
             .core
             .fleet
             .vms
             .get(id)
-            .and_then(|vm| vm.way_back.as_ref());
-        if way_back.is_none_or(|way| way.pinned.is_none() && way.no_other_host.is_none()) {
+            .and_then(|vm| vm.preflight.as_ref());
+        if preflight.is_none_or(|way| way.pinned.is_none() && way.no_other_host.is_none()) {
             let event = if self.pace == Pace::Likely {
                 Event::Moves(id.clone())
             } else {

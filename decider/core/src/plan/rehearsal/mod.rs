@@ -172,7 +172,7 @@ impl Rehearsal {
 
     /// Returns whether there is more to come.
     fn advance(&mut self, horizon: Timestamp) -> bool {
-        let output = self.core.settle(self.now);
+        let output = self.core.reconcile(self.now);
         let busy = !output.writes.is_empty() || !output.dispatches.is_empty();
         for id in self
             .subjects

@@ -18,7 +18,7 @@ impl Rehearsal {
             return;
         };
         self.edit_vm(id, |vm| {
-            vm.way_back = Some(Box::new(subject.way_back.unwrap_or_default()));
+            vm.preflight = Some(Box::new(subject.preflight.unwrap_or_default()));
             if let Some(vmi) = &mut vm.vmi {
                 vmi.mark = Some(subject.host.name);
             }

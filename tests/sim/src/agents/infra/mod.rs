@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use decant_core::{
     EvacuationId, HostName, Input,
     command::{Action, Dispatch, Target, VmCommand},
-    view::{self, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome, Owner, WayBack},
+    view::{self, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome, Owner, Preflight},
 };
 
 use self::attempt::{Call, Memory};
@@ -133,8 +133,8 @@ fn see(world: &World, vm: usize) -> Option<Seen> {
             addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
         }),
         migrations: Vec::new(),
-        way_back: vm.vmi.as_ref().and_then(|vmi| vmi.mark).map(|_| {
-            Box::new(WayBack {
+        preflight: vm.vmi.as_ref().and_then(|vmi| vmi.mark).map(|_| {
+            Box::new(Preflight {
                 pinned: because(vm.pinned.is_some()),
                 no_other_host: None,
                 needs_new_machine: because(
@@ -172,7 +172,7 @@ impl Slot {
         });
         let mut vm = seen.vm.clone();
         vm.migrations = migrations.collect();
-        vm.way_back.take_if(|_| !self.checked);
+        vm.preflight.take_if(|_| !self.checked);
         Some(vm)
     }
 }
