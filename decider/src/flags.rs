@@ -6,7 +6,7 @@ use decant_core::Settings;
 use decant_runtime::flags;
 use jiff::SignedDuration;
 
-use crate::edge;
+use crate::server;
 
 /// Keeps the deadlines of evacuations and commands the actuators
 #[derive(Debug, clap::Parser)]
@@ -59,7 +59,7 @@ pub struct Flags {
     pub service: flags::Service,
 
     #[command(flatten)]
-    pub edge: edge::Flags,
+    pub server: server::Flags,
 
     #[command(subcommand)]
     pub command: Option<Subcommand>,

@@ -1,14 +1,14 @@
 //! Keeps the deadlines of evacuations and commands the actuators.
 //!
 //! The decisions are `decant_core`'s. `leader` runs that core for one term, between `store`, which
-//! is Kubernetes, and `api`, which is gRPC. `edge` decides who may call and which replica leads.
+//! is Kubernetes, and `api`, which is gRPC. `server` decides who may call and which replica leads.
 
 mod api;
-mod capi;
 mod clock;
-mod edge;
 mod flags;
 mod leader;
+mod providers;
+mod server;
 mod store;
 mod wire;
 
@@ -22,9 +22,9 @@ use tonic::service::Routes;
 
 use crate::{
     api::{AgentApi, DeciderApi},
-    edge::Edge,
     flags::{Flags, Subcommand},
-    leader::Office,
+    leader::LeaderRunner,
+    server::Server,
 };
 
 fn main() -> ExitCode {
@@ -37,9 +37,9 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
     }
     let client = k8s::client(flags.service.kubeconfig.as_deref()).await?;
     store::crd::check_installed(&client, &flags.namespace).await?;
-    let office = Office::new(client.clone(), &flags, &process);
-    let Some(edge) = Edge::start(
-        &flags.edge,
+    let runner = LeaderRunner::new(client.clone(), &flags, &process);
+    let Some(server) = Server::start(
+        &flags.server,
         &flags.service,
         &flags.namespace,
         client,
@@ -49,14 +49,15 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
     else {
         return Ok(());
     };
-    let leadership = edge.leadership.clone();
-    let agents = AgentServiceServer::new(AgentApi::new(office.door(), edge.renewer.clone()));
-    let operators = DeciderServiceServer::new(DeciderApi::new(office.door()));
-    edge.serve(Routes::new(agents).add_service(operators))
+    let leadership = server.leadership.clone();
+    let agents = AgentServiceServer::new(AgentApi::new(runner.handle(), server.renewer.clone()));
+    let operators = DeciderServiceServer::new(DeciderApi::new(runner.handle()));
+    server
+        .serve(Routes::new(agents).add_service(operators))
         .await?;
     process
         .shutdown
-        .run_until_cancelled(office.hold(leadership))
+        .run_until_cancelled(runner.run(leadership))
         .await;
     Ok(())
 }

@@ -3,7 +3,7 @@
 use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding, InfraCluster};
 use tonic::Status;
 
-use crate::{capi::Capi, leader::Leader};
+use crate::{leader::Leader, providers::capk::Capk};
 
 /// More than anyone reads. The rest are counted.
 const FINDINGS_PER_CHECK: usize = 100;
@@ -22,7 +22,7 @@ pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse,
         });
         findings.extend(shortened(all.collect()));
     }
-    explain_fences(&mut findings, &leader.capi);
+    explain_fences(&mut findings, &leader.capk);
     for agent in leader.list_agents() {
         if let Some(cluster) = agent.cluster {
             findings.extend(of_kubevirt(&agent.name, cluster));
@@ -43,8 +43,8 @@ fn shortened(mut findings: Vec<Finding>) -> Vec<Finding> {
 }
 
 /// The core knows that a fence is missing, and the probe knows why.
-fn explain_fences(findings: &mut [Finding], capi: &Capi) {
-    let fences = capi.fences();
+fn explain_fences(findings: &mut [Finding], capk: &Capk) {
+    let fences = capk.fences();
     for finding in findings
         .iter_mut()
         .filter(|finding| finding.check == "fence" && !finding.error)
@@ -55,7 +55,7 @@ fn explain_fences(findings: &mut [Finding], capi: &Capi) {
             .find(|(name, _)| Some(name.as_str()) == namespace);
         if let Some(cause) = probed
             .and_then(|(_, fence)| fence.clone().err())
-            .or_else(|| capi.limitations().pop())
+            .or_else(|| capk.limitations().pop())
         {
             finding.fix = cause;
         }

@@ -24,7 +24,7 @@ use crate::{
     flags,
     leader::{
         Leader, Mailbox,
-        agents::{Replica, Seat, Subject},
+        agents::{Replica, StreamId, Subject},
         term_over,
     },
     wire::inbound,
@@ -69,7 +69,7 @@ async fn serve(
             return drop(end.send(refusal));
         }
     };
-    let (acts, mut seated) = watch::channel(false);
+    let (acts, mut acting) = watch::channel(false);
     let replica = Replica {
         name: inbound::name(&hello.replica),
         version: inbound::name(&hello.version),
@@ -84,24 +84,27 @@ async fn serve(
         outbox,
         end,
     };
-    let Ok(seat) = mailbox.ask(|leader| leader.seat(subject, replica)).await else {
+    let Ok(stream) = mailbox.ask(|leader| leader.connect(subject, replica)).await else {
         return;
     };
     let mut link = Link {
         mailbox: mailbox.clone(),
-        seat: seat.clone(),
-        acts: seated.clone(),
+        stream: stream.clone(),
+        acts: acting.clone(),
         snapshot: Some(Snapshot::default()),
     };
     let read = tokio::select! {
         read = link.read(inbound) => read,
-        // An ended call counts against no limit, so it must not keep a snapshot either.
-        () = async { while seated.changed().await.is_ok() {} } => return,
+        // Once the leader has ended the call, it no longer counts against the caller's limit of
+        // open calls. Reading on would let one caller pile up any number of snapshots.
+        () = async { while acting.changed().await.is_ok() {} } => return,
     };
     let why = read
         .err()
         .unwrap_or_else(|| Status::unavailable("the agent ended its stream"));
-    let _ = mailbox.tell(move |leader| leader.unseat(&seat, why)).await;
+    let _ = mailbox
+        .send(move |leader| leader.disconnect(&stream, why))
+        .await;
 }
 
 async fn greet(
@@ -141,7 +144,7 @@ async fn greet(
 
 struct Link {
     mailbox: Mailbox,
-    seat: Seat,
+    stream: StreamId,
     acts: watch::Receiver<bool>,
     /// Present while the agent's view is incomplete.
     snapshot: Option<Snapshot>,
@@ -179,14 +182,14 @@ impl Link {
     }
 
     async fn make_way(&self) -> Result<(), Status> {
-        self.while_acting(|leader, seat| {
+        self.while_acting(|leader, stream| {
             let waited = leader
                 .agents
-                .acting(seat)
+                .acting(stream)
                 .is_some_and(|replica| replica.partial.as_ref().is_some_and(|why| !why.is_empty()));
-            if waited && leader.agents.has_standby(&seat.subject) {
-                leader.unseat(
-                    seat,
+            if waited && leader.agents.has_standby(&stream.subject) {
+                leader.disconnect(
+                    stream,
                     Status::unavailable("its view stays incomplete, so a standby takes over"),
                 );
             }
@@ -195,24 +198,24 @@ impl Link {
     }
 
     async fn take(&mut self, message: Message) -> Result<(), Status> {
-        match (message, &self.seat.subject) {
+        match (message, &self.stream.subject) {
             (Message::Hello(_), _) => Err(Status::invalid_argument("Hello comes only once")),
             _ if !*self.acts.borrow() => Ok(()),
             (Message::Partial(partial), _) => {
                 self.snapshot = Some(Snapshot::default());
                 self.set_partial(
                     Some(inbound::message(&partial.reason)),
-                    self.seat.subject.lost(),
+                    self.stream.subject.lost(),
                 )
                 .await
             }
             (Message::Infra(mut update), Subject::Infra(infra)) => {
                 if let Some(cluster) = update.cluster.take().map(inbound::cluster) {
                     update.cluster = Some(cluster.clone());
-                    self.while_acting(move |leader, seat| {
+                    self.while_acting(move |leader, stream| {
                         leader
                             .agents
-                            .acting(seat)
+                            .acting(stream)
                             .into_iter()
                             .for_each(|replica| replica.cluster = Some(cluster.clone()))
                     })
@@ -241,10 +244,10 @@ impl Link {
                     snapshot.nodes.extend(update);
                     return fits(snapshot.nodes.len());
                 }
-                self.while_acting(move |leader, seat| {
+                self.while_acting(move |leader, stream| {
                     leader.apply(Input::GuestUpdate(guest.clone(), update));
                     if let Err(refusal) = fits(leader.core.node_count(&guest)) {
-                        leader.unseat(seat, refusal);
+                        leader.disconnect(stream, refusal);
                     }
                 })
                 .await
@@ -280,7 +283,7 @@ impl Link {
                 .await
             }
             (Message::Answer(answer), _) => {
-                self.while_acting(|leader, seat| leader.agents.answer(&seat.subject, answer))
+                self.while_acting(|leader, stream| leader.agents.answer(&stream.subject, answer))
                     .await
             }
             (Message::Infra(_), subject) => Err(Status::permission_denied(format!(
@@ -293,8 +296,8 @@ impl Link {
     }
 
     async fn set_partial(&self, partial: Option<String>, input: Input) -> Result<(), Status> {
-        self.while_acting(move |leader, seat| {
-            if let Some(replica) = leader.agents.acting(seat) {
+        self.while_acting(move |leader, stream| {
+            if let Some(replica) = leader.agents.acting(stream) {
                 replica.partial = partial;
             }
             leader.apply(input);
@@ -306,22 +309,23 @@ impl Link {
         self.while_acting(|leader, _| leader.apply(input)).await
     }
 
-    /// What a standby or an unseated replica says is not listened to.
+    /// Runs `job` only if this stream's replica acts. That is checked again in the leader's task,
+    /// since the stream can be disconnected while the job is queued.
     async fn while_acting(
         &self,
-        job: impl FnOnce(&mut Leader, &Seat) + Send + 'static,
+        job: impl FnOnce(&mut Leader, &StreamId) + Send + 'static,
     ) -> Result<(), Status> {
         if !*self.acts.borrow() {
             return Ok(());
         }
-        let seat = self.seat.clone();
+        let stream = self.stream.clone();
         let job = move |leader: &mut Leader| {
-            if leader.agents.acting(&seat).is_some() {
-                job(leader, &seat);
+            if leader.agents.acting(&stream).is_some() {
+                job(leader, &stream);
             }
         };
-        match self.seat.subject {
-            Subject::Infra(_) => self.mailbox.tell(job).await,
+        match self.stream.subject {
+            Subject::Infra(_) => self.mailbox.send(job).await,
             // One job at a time, so that no guest can fill the queue ahead of the others.
             Subject::Guest(_) => self.mailbox.ask(job).await,
         }

@@ -1,4 +1,4 @@
-//! The decider's two gRPC services. The edge has checked each caller's role by the time it is here.
+//! The decider's two gRPC services. The server has checked each caller's role by the time it is here.
 
 mod diagnose;
 mod link;
@@ -19,8 +19,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::orders::Caller;
 use crate::{
-    edge::Renewer,
-    leader::{Door, Leader},
+    leader::{Leader, LeaderHandle},
+    server::Renewer,
 };
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -30,13 +30,13 @@ type Stream<T> = BoxStream<'static, Result<T, Status>>;
 const PLANS_AT_ONCE: usize = 2;
 
 pub struct AgentApi {
-    door: Door,
+    handle: LeaderHandle,
     renewer: Renewer,
 }
 
 impl AgentApi {
-    pub fn new(door: Door, renewer: Renewer) -> Self {
-        Self { door, renewer }
+    pub fn new(handle: LeaderHandle, renewer: Renewer) -> Self {
+        Self { handle, renewer }
     }
 }
 
@@ -45,7 +45,7 @@ impl AgentService for AgentApi {
     type LinkStream = Stream<LinkResponse>;
 
     async fn link(&self, request: Request<Streaming<LinkRequest>>) -> Answer<Self::LinkStream> {
-        link::open(self.door.enter().await?, request).map(Response::new)
+        link::open(self.handle.mailbox().await?, request).map(Response::new)
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Answer<RenewResponse> {
@@ -54,14 +54,14 @@ impl AgentService for AgentApi {
 }
 
 pub struct DeciderApi {
-    door: Door,
+    handle: LeaderHandle,
     plans: Arc<Semaphore>,
 }
 
 impl DeciderApi {
-    pub fn new(door: Door) -> Self {
+    pub fn new(handle: LeaderHandle) -> Self {
         Self {
-            door,
+            handle,
             plans: Semaphore::new(PLANS_AT_ONCE).into(),
         }
     }
@@ -72,8 +72,8 @@ impl DeciderApi {
         read: fn(&Leader, Q) -> Result<A, Status>,
     ) -> Answer<A> {
         let request = request.into_inner();
-        self.door
-            .enter()
+        self.handle
+            .mailbox()
             .await?
             .ask(move |leader| read(leader, request))
             .await?
@@ -120,7 +120,7 @@ impl DeciderService for DeciderApi {
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
         let turn = self.plans.clone().acquire_owned().await;
-        plan::plan(self.door.enter().await?, request.into_inner(), turn)
+        plan::plan(self.handle.mailbox().await?, request.into_inner(), turn)
             .await
             .map(Response::new)
     }
@@ -128,7 +128,7 @@ impl DeciderService for DeciderApi {
     async fn cancel(&self, request: Request<CancelRequest>) -> Answer<CancelResponse> {
         let CancelRequest { target, reason } = request.get_ref();
         let evacuation = Caller::of(&request, reason)?
-            .order(&self.door, target, OrderKind::Cancel)
+            .order(&self.handle, target, OrderKind::Cancel)
             .await?;
         Ok(Response::new(CancelResponse {
             evacuation: Some(evacuation),
@@ -152,7 +152,7 @@ impl DeciderService for DeciderApi {
             OrderKind::Force
         };
         let evacuation = Caller::of(&request, reason)?
-            .order(&self.door, target, action)
+            .order(&self.handle, target, action)
             .await?;
         Ok(Response::new(ForceResponse {
             evacuation: Some(evacuation),
@@ -162,7 +162,7 @@ impl DeciderService for DeciderApi {
     async fn release(&self, request: Request<ReleaseRequest>) -> Answer<ReleaseResponse> {
         let ReleaseRequest { target, reason } = request.get_ref();
         let evacuation = Caller::of(&request, reason)?
-            .order(&self.door, target, OrderKind::Release)
+            .order(&self.handle, target, OrderKind::Release)
             .await?;
         Ok(Response::new(ReleaseResponse {
             evacuation: Some(evacuation),
@@ -172,7 +172,7 @@ impl DeciderService for DeciderApi {
     async fn pause(&self, request: Request<PauseRequest>) -> Answer<PauseResponse> {
         let PauseRequest { infra, reason } = request.get_ref();
         let (infra, order) = Caller::of(&request, reason)?
-            .control(&self.door, infra, OrderKind::Pause)
+            .control(&self.handle, infra, OrderKind::Pause)
             .await?;
         Ok(Response::new(PauseResponse {
             infra,
@@ -183,7 +183,7 @@ impl DeciderService for DeciderApi {
     async fn resume(&self, request: Request<ResumeRequest>) -> Answer<ResumeResponse> {
         let ResumeRequest { infra, reason } = request.get_ref();
         let (infra, order) = Caller::of(&request, reason)?
-            .control(&self.door, infra, OrderKind::Resume)
+            .control(&self.handle, infra, OrderKind::Resume)
             .await?;
         Ok(Response::new(ResumeResponse {
             infra,

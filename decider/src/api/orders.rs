@@ -11,7 +11,7 @@ use tonic::{Request, Status};
 
 use super::names;
 use crate::{
-    leader::{Door, Leader},
+    leader::{Leader, LeaderHandle},
     store::controls,
     wire::{inbound, outbound},
 };
@@ -47,7 +47,7 @@ impl Caller {
 
     pub async fn order(
         self,
-        door: &Door,
+        handle: &LeaderHandle,
         target: &str,
         action: OrderKind,
     ) -> Result<pb::Evacuation, Status> {
@@ -66,7 +66,7 @@ impl Caller {
             tracing::info!(evacuation = %id, %action, by, reason, "an operator has given an order");
             Ok::<_, Status>((before, action.to_string(), leader.changes.subscribe()))
         };
-        let (mut evacuation, action, mut changes) = door.enter().await?.ask(accept).await??;
+        let (mut evacuation, action, mut changes) = handle.mailbox().await?.ask(accept).await??;
         let stored = async {
             while !evacuation.orders.iter().any(|order| order.action == action) {
                 if evacuation.end_time.is_some() {
@@ -98,7 +98,7 @@ impl Caller {
 
     pub async fn control(
         self,
-        door: &Door,
+        handle: &LeaderHandle,
         infra: &str,
         action: OrderKind,
     ) -> Result<(String, pb::Order), Status> {
@@ -110,9 +110,9 @@ impl Caller {
                 leader.controls.subscribe(),
             )
         };
-        let (infra, now, mut in_force) = door.enter().await?.ask(look).await?;
+        let (infra, now, mut in_force) = handle.mailbox().await?.ask(look).await?;
         let (infra, order) = (infra?, self.sign(action, now));
-        controls::write(door.client.clone(), &door.namespace, &infra, &order)
+        controls::write(handle.client.clone(), &handle.namespace, &infra, &order)
             .await
             .map_err(|error| {
                 Status::unavailable(format!(

@@ -56,7 +56,7 @@ pub struct Replica {
     /// Why its view is incomplete; `None` once it is complete.
     pub partial: Option<String>,
     pub cluster: Option<pb::InfraCluster>,
-    /// Tells the stream's reader when this replica acts and, by closing, that it is unseated.
+    /// Tells the stream's reader when this replica acts and, by closing, that it is disconnected.
     pub acts: watch::Sender<bool>,
     pub outbox: mpsc::Sender<pb::LinkResponse>,
     /// Ends the stream with this status.
@@ -65,7 +65,7 @@ pub struct Replica {
 
 /// Tells one stream from the others of its subject.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct StreamId {
     pub subject: Subject,
     number: u64,
 }
@@ -75,20 +75,20 @@ type State<'a> = (Subject, pb::AgentState, Option<(Timestamp, &'a Replica)>);
 
 #[derive(Default)]
 pub struct Agents {
-    seats: BTreeMap<Subject, Vec<(u64, Timestamp, Replica)>>,
+    streams: BTreeMap<Subject, Vec<(u64, Timestamp, Replica)>>,
     questions: BTreeMap<u64, (Subject, oneshot::Sender<pb::answer::Result>)>,
     counter: u64,
 }
 
 impl Agents {
-    /// The replica in `seat`, if it is the one that acts.
-    pub fn acting(&mut self, seat: &Seat) -> Option<&mut Replica> {
-        let (number, _, replica) = self.seats.get_mut(&seat.subject)?.first_mut()?;
-        (*number == seat.number).then_some(replica)
+    /// The replica in `stream`, if it is the one that acts.
+    pub fn acting(&mut self, stream: &StreamId) -> Option<&mut Replica> {
+        let (number, _, replica) = self.streams.get_mut(&stream.subject)?.first_mut()?;
+        (*number == stream.number).then_some(replica)
     }
 
     pub fn has_standby(&self, subject: &Subject) -> bool {
-        self.seats
+        self.streams
             .get(subject)
             .is_some_and(|replicas| replicas.len() > 1)
     }
@@ -115,9 +115,9 @@ impl Agents {
             .map(Subject::Infra)
             .chain(core.guests().cloned().map(Subject::Guest));
         let away = needed
-            .filter(|subject| !self.seats.contains_key(subject))
+            .filter(|subject| !self.streams.contains_key(subject))
             .map(|subject| (subject, pb::AgentState::Away, None));
-        let connected = self.seats.iter().flat_map(|(subject, replicas)| {
+        let connected = self.streams.iter().flat_map(|(subject, replicas)| {
             replicas
                 .iter()
                 .enumerate()
@@ -137,23 +137,23 @@ impl Agents {
 }
 
 impl Leader {
-    pub fn seat(&mut self, subject: Subject, replica: Replica) -> Seat {
-        let mut seated = self.agents.seats.get(&subject).into_iter().flatten();
+    pub fn connect(&mut self, subject: Subject, replica: Replica) -> StreamId {
+        let mut connected = self.agents.streams.get(&subject).into_iter().flatten();
         if let Some((number, ..)) =
-            seated.find(|(.., old)| old.process == replica.process && old.process != 0)
+            connected.find(|(.., old)| old.process == replica.process && old.process != 0)
         {
-            let old = Seat {
+            let old = StreamId {
                 subject: subject.clone(),
                 number: *number,
             };
-            self.unseat(&old, Status::aborted("the agent has connected anew"));
+            self.disconnect(&old, Status::aborted("the agent has connected anew"));
         }
         self.agents.counter += 1;
-        let seat = Seat {
+        let stream = StreamId {
             subject: subject.clone(),
             number: self.agents.counter,
         };
-        let acts = !self.agents.seats.contains_key(&subject);
+        let acts = !self.agents.streams.contains_key(&subject);
         tracing::info!(%subject, replica = replica.name, acts, "an agent has connected");
         replica.acts.send_replace(acts);
         let greeting = if acts {
@@ -162,27 +162,30 @@ impl Leader {
             Message::Standby(pb::Standby {})
         };
         let _ = replica.outbox.try_send(self.stamp(greeting));
-        self.agents.seats.entry(subject).or_default().push((
-            seat.number,
+        self.agents.streams.entry(subject).or_default().push((
+            stream.number,
             self.clock.now(),
             replica,
         ));
-        seat
+        stream
     }
 
     /// Ends a stream, unless it has ended. If its replica acted, the next one does now.
-    pub fn unseat(&mut self, Seat { subject, number }: &Seat, why: Status) {
-        let Some(replicas) = self.agents.seats.get_mut(subject) else {
+    pub fn disconnect(&mut self, StreamId { subject, number }: &StreamId, why: Status) {
+        let Some(replicas) = self.agents.streams.get_mut(subject) else {
             return;
         };
-        let Some(place) = replicas.iter().position(|(seated, ..)| seated == number) else {
+        let Some(place) = replicas
+            .iter()
+            .position(|(connected, ..)| connected == number)
+        else {
             return;
         };
         let (.., replica) = replicas.remove(place);
         if let Some((.., first)) = replicas.first() {
             first.acts.send_replace(true);
         } else {
-            self.agents.seats.remove(subject);
+            self.agents.streams.remove(subject);
         }
         tracing::info!(%subject, replica = replica.name, cause = why.message(), "an agent has left");
         let _ = replica.end.send(why);
@@ -196,20 +199,21 @@ impl Leader {
     pub(super) fn send(&mut self, subject: &Subject, message: Message) {
         let Some((number, _, replica)) = self
             .agents
-            .seats
+            .streams
             .get(subject)
             .and_then(|replicas| replicas.first())
         else {
             return;
         };
         if self.term.still_leader() && replica.outbox.try_send(self.stamp(message)).is_err() {
-            // No command may be skipped, so it has to start over.
-            let seat = Seat {
+            // The core sends each command once, so a dropped one would never be carried out.
+            // After a new snapshot it sends them all again.
+            let stream = StreamId {
                 subject: subject.clone(),
                 number: *number,
             };
-            self.unseat(
-                &seat,
+            self.disconnect(
+                &stream,
                 Status::resource_exhausted("the agent does not read its commands"),
             );
         }
@@ -233,7 +237,7 @@ impl Leader {
         self.agents
             .questions
             .retain(|_, (_, waiting)| !waiting.is_closed());
-        if self.agents.seats.contains_key(&subject) {
+        if self.agents.streams.contains_key(&subject) {
             self.agents.counter += 1;
             let id = self.agents.counter;
             self.send(
@@ -254,7 +258,7 @@ impl Leader {
             .agents
             .states(core)
             .into_iter()
-            .map(|(subject, state, seated)| {
+            .map(|(subject, state, connected)| {
                 let (since, objects, infra) = match &subject {
                     Subject::Infra(infra) => {
                         (core.infra_since(infra), core.vm_count(infra), Some(infra))
@@ -263,10 +267,10 @@ impl Leader {
                         (core.guest_since(guest), core.node_count(guest), None)
                     }
                 };
-                let since = seated
+                let since = connected
                     .filter(|_| state == pb::AgentState::Standby)
                     .map_or(since, |(since, _)| since);
-                let replica = seated.map(|(_, replica)| replica);
+                let replica = connected.map(|(_, replica)| replica);
                 pb::Agent {
                     kind: subject.kind().into(),
                     name: subject.to_string(),

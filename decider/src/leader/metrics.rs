@@ -98,7 +98,7 @@ impl Metrics {
             gauges: Gauges::default(),
         };
         for result in ["ok", "conflict", "error"] {
-            // A counter that starts at its first error shows no increase.
+            // Prometheus's increase() misses the first error of a series that did not exist before.
             metrics
                 .writes
                 .get_or_create(&labels([("result", &result)]))
@@ -146,7 +146,7 @@ impl Metrics {
             .observe(took.as_secs_f64());
     }
 
-    /// A follower knows nothing, and says nothing but that.
+    /// A follower exports only `leader 0`: gauges left from its last term would keep alerts firing.
     pub fn clear_gauges(&self) {
         self.gauges
             .set(Samples::from([(("leader", Labels::new()), 0)]));

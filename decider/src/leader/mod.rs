@@ -1,12 +1,12 @@
 //! One term of leadership: a single task owns the core, and everything else sends it jobs.
 //!
-//! After each batch of jobs it settles the core, starts the writes and sends the commands. A job
+//! After each batch of jobs it reconciles the core, starts the writes and sends the commands. A job
 //! never waits, so no guest, operator or slow API server can hold up another.
 
 pub mod agents;
 mod metrics;
-mod office;
-mod story;
+mod runner;
+mod telemetry;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -30,14 +30,14 @@ use tokio::{
 };
 use tonic::Status;
 
-pub use self::office::{Door, Office};
+pub use self::runner::{LeaderHandle, LeaderRunner};
 use self::{
     agents::{Agents, Subject},
     metrics::Metrics,
 };
 use crate::{
-    capi::{self, Capi},
     clock::Clock,
+    providers::capk::{self, Capk},
     store::{
         controls::Controls,
         evacuations::{Evacuations, Object, Version},
@@ -48,11 +48,11 @@ use crate::{
 /// Senders wait when this many jobs do, which slows their streams and nothing else.
 const JOBS: usize = 1024;
 /// Gauges and Events are brought up to date this long after a change, out of the commands' way.
-const TELL_AFTER: Duration = Duration::from_millis(250);
+const EMIT_AFTER: Duration = Duration::from_millis(250);
 
 type Job = Box<dyn FnOnce(&mut Leader) + Send>;
 
-/// The way to one term's leader.
+/// Sends jobs to one term's leader task. Fails once that term is over.
 #[derive(Clone)]
 pub struct Mailbox(mpsc::Sender<Job>);
 
@@ -63,13 +63,13 @@ impl Mailbox {
         job: impl FnOnce(&mut Leader) -> T + Send + 'static,
     ) -> Result<T, Status> {
         let (answer, answered) = oneshot::channel();
-        self.tell(move |leader| drop(answer.send(job(leader))))
+        self.send(move |leader| drop(answer.send(job(leader))))
             .await?;
         answered.await.map_err(|_| term_over())
     }
 
     /// Like [`Self::ask`], without waiting for the job to run.
-    pub async fn tell(&self, job: impl FnOnce(&mut Leader) + Send + 'static) -> Result<(), Status> {
+    pub async fn send(&self, job: impl FnOnce(&mut Leader) + Send + 'static) -> Result<(), Status> {
         self.0.send(Box::new(job)).await.map_err(|_| term_over())
     }
 }
@@ -81,11 +81,11 @@ pub fn term_over() -> Status {
 pub struct Leader {
     pub core: Core,
     pub agents: Agents,
-    pub capi: Capi,
+    pub capk: Capk,
     pub clock: Clock,
     /// Each change to a stored record.
     pub changes: broadcast::Sender<Arc<Change>>,
-    /// The controls that the core has been told.
+    /// The pauses and resumes that the core has applied.
     pub controls: watch::Sender<Controls>,
     term: Term,
     mailbox: Mailbox,
@@ -95,8 +95,8 @@ pub struct Leader {
     backoffs: BTreeMap<EvacuationId, Backoff>,
     metrics: Metrics,
     events: Vec<(Subject, pb::VmEvent)>,
-    /// The core has been told something since it was last settled.
-    unsettled: bool,
+    /// An input has been applied since the core was last reconciled.
+    needs_reconcile: bool,
     /// Dropped with the term, and its tasks with it.
     tasks: JoinSet<()>,
 }
@@ -104,28 +104,28 @@ pub struct Leader {
 impl Leader {
     pub fn apply(&mut self, input: Input) {
         self.core.apply(input, self.clock.now());
-        self.unsettled = true;
+        self.needs_reconcile = true;
     }
 
     /// Returns the later epoch that the store has shown, if that is what ended the term.
     async fn run(mut self, mut jobs: mpsc::Receiver<Job>) -> Option<u64> {
-        let (mut batch, mut tell_at) = (Vec::new(), None);
+        let (mut batch, mut emit_at) = (Vec::new(), None);
         while self.term.still_leader() && self.core.deposed_by().is_none() {
             let wake = self.reconcile();
             let now = Instant::now();
-            if tell_at.take_if(|at| *at <= now).is_some() {
-                self.tell();
+            if emit_at.take_if(|at| *at <= now).is_some() {
+                self.emit();
             } else {
-                tell_at.get_or_insert(now + TELL_AFTER);
+                emit_at.get_or_insert(now + EMIT_AFTER);
             }
             let wake = wake
                 .into_iter()
-                .chain(tell_at)
-                .chain(self.unsettled.then_some(now))
+                .chain(emit_at)
+                .chain(self.needs_reconcile.then_some(now))
                 .min();
             tokio::select! {
                 _ = jobs.recv_many(&mut batch, JOBS) => {}
-                event = self.capi.next() => self.machines_changed(event),
+                event = self.capk.next() => self.machines_changed(event),
                 () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
             }
             for job in batch.drain(..) {
@@ -136,9 +136,9 @@ impl Leader {
         self.core.deposed_by()
     }
 
-    /// Returns when the core next wants to be settled.
+    /// Returns when the core next wants to be reconciled.
     fn reconcile(&mut self) -> Option<Instant> {
-        self.unsettled = false;
+        self.needs_reconcile = false;
         let output = self.core.reconcile(self.clock.now());
         for record in output.writes {
             self.write(record);
@@ -170,7 +170,7 @@ impl Leader {
                 tracing::warn!(evacuation = %id, error = k8s::describe(error), "cannot store it; nothing new is commanded until that works");
                 tokio::time::sleep(pause).await;
             }
-            let _ = mailbox.tell(|leader| leader.written(id, result.ok())).await;
+            let _ = mailbox.send(|leader| leader.written(id, result.ok())).await;
         });
     }
 
@@ -184,7 +184,7 @@ impl Leader {
         self.apply(Input::Written(id, written));
     }
 
-    /// Returns whether `version` is news.
+    /// Returns whether `version` is later than the one known.
     fn note_version(&mut self, id: &EvacuationId, version: Version) -> bool {
         let known = self.versions.entry(id.clone()).or_default();
         version > std::mem::replace(known, version.max(*known))
@@ -214,13 +214,13 @@ impl Leader {
         }
     }
 
-    fn machines_changed(&mut self, event: capi::Event) {
+    fn machines_changed(&mut self, event: capk::Event) {
         match event {
-            capi::Event::Partial(cause) => {
+            capk::Event::Partial(cause) => {
                 tracing::debug!(cause, "the view of Machines is incomplete");
                 self.apply(Input::MachinesSynced(false));
             }
-            capi::Event::Snapshot(machines) => {
+            capk::Event::Snapshot(machines) => {
                 let mut all: BTreeMap<_, _> =
                     self.core.machines().map(|id| (id.clone(), None)).collect();
                 all.extend(
@@ -228,15 +228,15 @@ impl Leader {
                         .into_iter()
                         .map(|(id, machine)| (id, Some(machine))),
                 );
-                self.machines_changed(capi::Event::Update(all.into_iter().collect()));
+                self.machines_changed(capk::Event::Update(all.into_iter().collect()));
                 self.apply(Input::MachinesSynced(true));
             }
-            capi::Event::Update(machines) => {
+            capk::Event::Update(machines) => {
                 for (id, machine) in machines {
                     self.apply(Input::Machine(id, machine));
                 }
             }
-            capi::Event::Report {
+            capk::Event::Report {
                 machine,
                 generation,
                 report,
@@ -269,7 +269,7 @@ impl Leader {
         let record = command
             .as_ref()
             .and_then(|command| self.core.record(command.evacuation.as_ref()?));
-        let traceparent = record.map(story::traceparent).unwrap_or_default();
+        let traceparent = record.map(telemetry::traceparent).unwrap_or_default();
         let (subject, key, vm) = match &target {
             Target::Vm(id) => (Subject::Infra(id.infra.clone()), id.to_string(), Some(id)),
             Target::Node(guest, node) => (Subject::Guest(guest.clone()), node.to_string(), None),
@@ -279,7 +279,7 @@ impl Leader {
                     _ => None,
                 });
                 return self
-                    .capi
+                    .capk
                     .command(id.clone(), generation, command, traceparent);
             }
         };
@@ -295,16 +295,16 @@ impl Leader {
         self.send(&subject, Message::Command(command));
     }
 
-    /// Tells of a stored change: in the log, the trace, the metrics, watches and Events.
+    /// Reports a stored change: in the log, the trace, the metrics, watches and Events.
     fn announce(&mut self, before: Option<&Record>, record: &Record) {
-        story::log(before, record);
-        for span in story::export_spans(before, record) {
+        telemetry::log(before, record);
+        for span in telemetry::export_spans(before, record) {
             self.metrics.observe_phase(span);
         }
         self.metrics.count_change(before, record);
         let subject = Subject::Infra(record.spec.infra.clone());
         self.events
-            .extend(story::events(before, record).map(|event| (subject.clone(), event)));
+            .extend(telemetry::events(before, record).map(|event| (subject.clone(), event)));
         self.publish(|core| Change::Evacuation(outbound::evacuation(core, record)));
     }
 
@@ -314,7 +314,7 @@ impl Leader {
         }
     }
 
-    fn tell(&mut self) {
+    fn emit(&mut self) {
         for (subject, event) in std::mem::take(&mut self.events) {
             self.send(&subject, Message::Event(event));
         }

@@ -50,7 +50,8 @@ pub fn watch(
     })
 }
 
-/// What cannot be read may have been a pause.
+/// An unreadable entry counts as a pause: it may have been one, and ignoring it would restart VMs
+/// against an operator's order.
 fn read(json: &str) -> Control {
     serde_json::from_str(json).unwrap_or_else(|error| {
         let reason = format!("its entry in the ConfigMap {NAME} cannot be read: {error}");

@@ -124,7 +124,7 @@ impl Evacuations {
                             Ok(Ok(current)) => {
                                 return Ok((Written::Conflict(Box::new(current)), found));
                             }
-                            // What cannot be read is no one's decision, and is written over.
+                            // The core cannot adopt a damaged status, so ours replaces it.
                             _ => version = Some(found),
                         }
                     }

@@ -137,7 +137,7 @@ impl Call {
             account,
             ..
         } = &*self.connection;
-        let seat = account.call()?;
+        let permit = account.call()?;
         let method = request.uri().path();
         peer.check(
             |identity| allows(server.rules, method, identity.role()),
@@ -150,7 +150,7 @@ impl Call {
             if body.is_end_stream() {
                 body
             } else {
-                self.clone().outbound(body, seat)
+                self.clone().outbound(body, permit)
             }
         }))
     }
@@ -185,10 +185,10 @@ impl Call {
         ))
     }
 
-    fn outbound(self, body: Body, seat: OwnedSemaphorePermit) -> Body {
+    fn outbound(self, body: Body, permit: OwnedSemaphorePermit) -> Body {
         Body::new(StreamBody::new(
-            unfold(Some((self, body, seat)), |state| async {
-                let (call, mut body, seat) = state?;
+            unfold(Some((self, body, permit)), |state| async {
+                let (call, mut body, permit) = state?;
                 match call.unless_ended(body.frame()).await {
                     Ok(frame) => {
                         let frame = frame?;
@@ -197,7 +197,7 @@ impl Call {
                         if let Some(status) = trailers.and_then(Status::from_header_map) {
                             call.counted(status);
                         }
-                        Some((frame, Some((call, body, seat))))
+                        Some((frame, Some((call, body, permit))))
                     }
                     Err(status) => {
                         let mut trailers = HeaderMap::new();

@@ -45,7 +45,7 @@ use crate::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Bounds what callers without a certificate can make us hold.
+/// Connections that have not finished their handshake. Anyone can open one, and each holds memory.
 const MAX_UNIDENTIFIED: usize = 8192;
 /// Finds a dead agent, so that its standby can act.
 const PING_INTERVAL: Duration = Duration::from_secs(8);
@@ -211,10 +211,10 @@ impl Server {
 
     async fn serve(self: Arc<Self>, io: Box<dyn Io>, peer: Peer, duty: Duty, process: &Process) {
         let account = self.accounts.of(&peer);
-        let seat = account.connection();
+        let permit = account.connection();
         let ending = Ending::default();
         let reason = async {
-            if let Err(refusal) = &seat {
+            if let Err(refusal) = &permit {
                 return refusal.clone();
             }
             tokio::select! {

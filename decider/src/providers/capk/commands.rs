@@ -137,13 +137,13 @@ impl Commands {
             let Some(task) = self.tasks.get_mut(&id).filter(current) else {
                 continue;
             };
-            let news = task.report.replace(report.clone()).as_ref() != Some(&report);
+            let changed = task.report.replace(report.clone()).as_ref() != Some(&report);
             let generation = task.generation;
             if report.outcome != Outcome::Done {
                 let delay = task.backoff.delay();
                 self.attempt_after(delay, &id, machines);
             }
-            if news {
+            if changed {
                 return Event::Report {
                     machine: id,
                     generation,

@@ -1,4 +1,5 @@
-//! Taking office: each term starts from a fresh read of all that is stored, and ends with the Lease.
+//! Runs a leader for each term of the Lease. A term starts from a fresh read of all that is stored,
+//! since another replica may have led in between.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
@@ -19,9 +20,9 @@ use tonic::Status;
 
 use super::{JOBS, Leader, Mailbox, agents::Agents, metrics::Metrics};
 use crate::{
-    capi::Capi,
     clock::{self, Clock},
     flags::Flags,
+    providers::capk::Capk,
     store::{
         controls::{self, Controls},
         evacuations::{Evacuations, Object},
@@ -30,11 +31,11 @@ use crate::{
 };
 
 /// A call that comes while the records are being read waits this long for them.
-const DOOR_WAIT: Duration = Duration::from_secs(10);
+const TERM_WAIT: Duration = Duration::from_secs(10);
 /// How far a watcher may fall behind: a change for each of a few thousand evacuations.
 const CHANGES: usize = 4096;
 
-pub struct Office {
+pub struct LeaderRunner {
     client: Client,
     namespace: Arc<str>,
     settings: Settings,
@@ -44,26 +45,26 @@ pub struct Office {
     conditions: [Condition; 3],
 }
 
-/// The way to whichever term is current.
+/// Reaches the leader of whichever term is current. The gRPC services hold it across terms.
 #[derive(Clone)]
-pub struct Door {
+pub struct LeaderHandle {
     pub client: Client,
     pub namespace: Arc<str>,
     mailbox: watch::Receiver<Option<Mailbox>>,
 }
 
-impl Door {
-    pub async fn enter(&self) -> Result<Mailbox, Status> {
+impl LeaderHandle {
+    pub async fn mailbox(&self) -> Result<Mailbox, Status> {
         let mut mailbox = self.mailbox.clone();
         let open = async { mailbox.wait_for(Option::is_some).await.ok()?.clone() };
-        let open = tokio::time::timeout(DOOR_WAIT, open).await.ok().flatten();
+        let open = tokio::time::timeout(TERM_WAIT, open).await.ok().flatten();
         open.ok_or_else(|| {
             Status::unavailable("the decider has not read its records yet; its /readyz says why")
         })
     }
 }
 
-impl Office {
+impl LeaderRunner {
     pub fn new(client: Client, flags: &Flags, process: &Process) -> Self {
         Self {
             client,
@@ -76,8 +77,8 @@ impl Office {
         }
     }
 
-    pub fn door(&self) -> Door {
-        Door {
+    pub fn handle(&self) -> LeaderHandle {
+        LeaderHandle {
             client: self.client.clone(),
             namespace: self.namespace.clone(),
             mailbox: self.mailbox.subscribe(),
@@ -85,7 +86,7 @@ impl Office {
     }
 
     /// Leads whenever this replica has the Lease.
-    pub async fn hold(self, leadership: Leadership) {
+    pub async fn run(self, leadership: Leadership) {
         loop {
             self.conditions.iter().for_each(Condition::ready);
             let term = leadership.acquired().await;
@@ -137,7 +138,7 @@ impl Office {
         let mut leader = Leader {
             core: Core::new(self.settings.clone(), term.epoch(), records, now),
             agents: Agents::default(),
-            capi: Capi::start(self.client.clone(), term.clone(), &self.namespace),
+            capk: Capk::start(self.client.clone(), term.clone(), &self.namespace),
             clock,
             changes: broadcast::Sender::new(CHANGES),
             controls: watch::Sender::default(),
@@ -148,7 +149,7 @@ impl Office {
             backoffs: BTreeMap::new(),
             metrics: self.metrics.clone(),
             events: Vec::new(),
-            unsettled: false,
+            needs_reconcile: false,
             tasks: JoinSet::new(),
         };
         let mut set_policies = policy_setter(self.client.clone());
@@ -178,7 +179,7 @@ impl Leader {
             let mut stream = pin!(stream);
             while let Some(item) = stream.next().await {
                 let mut take = take.clone();
-                let _ = mailbox.tell(move |leader| take(leader, item)).await;
+                let _ = mailbox.send(move |leader| take(leader, item)).await;
             }
         });
     }

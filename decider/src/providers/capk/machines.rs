@@ -149,7 +149,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::capi::objects::SKIP_REMEDIATION;
+    use crate::providers::capk::objects::SKIP_REMEDIATION;
 
     fn key(name: &str) -> Key {
         Key {

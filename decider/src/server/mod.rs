@@ -51,7 +51,7 @@ const RULES: &[Rule] = &[
 ];
 
 #[derive(Clone, Debug, clap::Args)]
-#[group(id = "edge")]
+#[group(id = "server")]
 #[command(about = None, long_about = None)]
 pub struct Flags {
     /// Where the other replicas reach this one [default: the address of --listen]
@@ -119,7 +119,7 @@ fn dns_name(text: &str) -> Result<String, &'static str> {
         .ok_or("expected a DNS name or an IP address, without a port")
 }
 
-pub struct Edge {
+pub struct Server {
     pub leadership: Leadership,
     pub renewer: Renewer,
     listener: TcpListener,
@@ -129,7 +129,7 @@ pub struct Edge {
     process: Process,
 }
 
-impl Edge {
+impl Server {
     /// Binds the ports, waits until it has a certificate and knows who is revoked, and only then
     /// joins the election. Meanwhile `/readyz` says what is missing. `None` means shutdown came first.
     pub async fn start(

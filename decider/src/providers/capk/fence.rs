@@ -39,7 +39,7 @@ const PROBE: &str = "decant.dev/fence-probe";
 /// The probe clause's message in the chart's `fence.yaml`.
 const PROOF: &str = "the Decant fence is in force";
 /// An API server reloads its policies every second, so an earlier answer may be the old fence's.
-const SETTLE: Duration = Duration::from_secs(3);
+const POLICY_RELOAD: Duration = Duration::from_secs(3);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
 const AT_ONCE: usize = 8;
 
@@ -83,7 +83,7 @@ struct Probe {
     since: Instant,
     backoff: Backoff,
     attempt: Option<AbortHandle>,
-    settled: bool,
+    confirmed: bool,
 }
 
 impl Drop for Probe {
@@ -179,7 +179,7 @@ impl Fences {
         if self
             .probes
             .get(namespace)
-            .is_none_or(|probe| probe.attempt.is_none() && !probe.settled)
+            .is_none_or(|probe| probe.attempt.is_none() && !probe.confirmed)
         {
             self.restart(namespace, machines);
         }
@@ -189,7 +189,7 @@ impl Fences {
     pub async fn next(&mut self, machines: &Machines) -> Vec<String> {
         tokio::select! {
             Some((part, event)) = self.watches.next() => {
-                let namespaces = self.hear(part, event, machines);
+                let namespaces = self.on_event(part, event, machines);
                 namespaces.iter().for_each(|namespace| self.restart(namespace, machines));
                 namespaces
             }
@@ -205,7 +205,12 @@ impl Fences {
     }
 
     /// Returns the namespaces that an event concerns.
-    fn hear(&mut self, index: usize, event: Event<Versioned>, machines: &Machines) -> Vec<String> {
+    fn on_event(
+        &mut self,
+        index: usize,
+        event: Event<Versioned>,
+        machines: &Machines,
+    ) -> Vec<String> {
         let part = &mut self.parts[index];
         let (changed, name) = match event {
             Event::Applied(
@@ -252,7 +257,7 @@ impl Fences {
                 since: Instant::now(),
                 backoff: RETRY,
                 attempt: None,
-                settled: false,
+                confirmed: false,
             };
             self.probes.insert(namespace.to_owned(), probe);
             self.probe(Duration::ZERO, namespace, machines);
@@ -308,8 +313,8 @@ impl Fences {
             }
             probe.seen = Some(seen.clone());
         }
-        let delay = match (seen, SETTLE.checked_sub(probe.since.elapsed())) {
-            (Some(Ok(())), None) => return probe.settled = true,
+        let delay = match (seen, POLICY_RELOAD.checked_sub(probe.since.elapsed())) {
+            (Some(Ok(())), None) => return probe.confirmed = true,
             (Some(Ok(())), Some(rest)) => rest,
             _ => probe.backoff.delay(),
         };

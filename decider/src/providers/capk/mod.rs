@@ -38,8 +38,8 @@ pub enum Event {
     },
 }
 
-/// Works while [`Capi::next`] is awaited. Make one for each term: dropping it ends all its calls.
-pub struct Capi {
+/// Works while [`Capk::next`] is awaited. Make one for each term: dropping it ends all its calls.
+pub struct Capk {
     watches: Watches,
     machines: Machines,
     fences: Fences,
@@ -47,7 +47,7 @@ pub struct Capi {
     out: VecDeque<Event>,
 }
 
-impl Capi {
+impl Capk {
     /// `namespace` is the decider's. It tells our marks from those of another installation.
     pub fn start(client: Client, term: Term, namespace: &str) -> Self {
         Self {

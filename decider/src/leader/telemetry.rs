@@ -1,4 +1,4 @@
-//! Telling what has happened to an evacuation: log lines, spans and Events.
+//! Log lines, spans and Events for the changes of an evacuation.
 //!
 //! All of it is derived from the stored history, so a trace stays one trace whichever leaders see
 //! its phases begin and end.
@@ -14,7 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::wire::outbound;
 
 /// The entries of the history that `before` lacks.
-fn news<'a>(before: Option<&Record>, record: &'a Record) -> &'a [HistoryEntry] {
+fn new_entries<'a>(before: Option<&Record>, record: &'a Record) -> &'a [HistoryEntry] {
     let history = &record.status.history;
     let last = before.and_then(|before| before.status.history.last());
     let known = last.and_then(|last| history.iter().rposition(|step| step == last));
@@ -55,7 +55,7 @@ pub fn log(before: Option<&Record>, record: &Record) {
         reason,
         message,
         ..
-    } in news(before, record)
+    } in new_entries(before, record)
     {
         if status.alert && *reason == status.reason {
             tracing::warn!(evacuation = %id, %vm, host = %spec.host, %phase, %reason, %trace_id, "{message}");
@@ -93,12 +93,15 @@ pub fn export_spans(before: Option<&Record>, record: &Record) -> Vec<(Phase, Sig
             }
             .export();
         };
-    let (news, phases) = (news(before, record), phases(record).collect::<Vec<_>>());
+    let (entries, phases) = (
+        new_entries(before, record),
+        phases(record).collect::<Vec<_>>(),
+    );
     let mut ended = Vec::new();
     for (step, next) in phases
         .iter()
         .zip(phases.iter().skip(1))
-        .filter(|(_, next)| news.contains(next))
+        .filter(|(_, next)| entries.contains(next))
     {
         export(
             step.phase.to_string(),
@@ -109,7 +112,7 @@ pub fn export_spans(before: Option<&Record>, record: &Record) -> Vec<(Phase, Sig
         );
         ended.push((step.phase, next.at.duration_since(step.at)));
     }
-    if let Some(end) = news.last().filter(|step| step.phase.is_final()) {
+    if let Some(end) = entries.last().filter(|step| step.phase.is_final()) {
         export(
             "evacuation".to_owned(),
             root,
@@ -134,12 +137,12 @@ pub fn events<'a>(
         .history
         .iter()
         .rfind(|step| !step.phase.is_final() && step.reason != Reason::InfraAway);
-    let news = if before_end.is_some_and(observed) {
+    let entries = if before_end.is_some_and(observed) {
         &[]
     } else {
-        news(before, record)
+        new_entries(before, record)
     };
-    news.iter().filter_map(move |step| {
+    entries.iter().filter_map(move |step| {
         let alert = status.alert && step.reason == status.reason;
         (alert || step.reason == Reason::FallingBack || phases(record).any(|first| first == step))
             .then(|| pb::VmEvent {
