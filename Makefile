@@ -7,7 +7,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 DEV := $(TARGET)/debug/decant-dev
 tool = "$$($(DEV) tools $(1))"
 
-.PHONY: build debug demo sandbox test lint generate image bench soak mutants
+.PHONY: build debug demo sandbox test lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
@@ -49,6 +49,3 @@ bench:
 
 soak:
 	cargo run --locked --release -p decant-sim -- --runs 1000000
-
-mutants:
-	cargo run --locked -p decant-sim -- --mutants

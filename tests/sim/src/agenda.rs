@@ -6,7 +6,7 @@ use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    coverage::{Coverage, Sight},
+    coverage::{Coverage, CoveragePoint},
     sim::Event,
 };
 
@@ -31,32 +31,32 @@ pub fn ms(time: Timestamp) -> Ms {
     time.as_millisecond() - START.as_millisecond()
 }
 
-/// Adds a line to the story, if one is being told.
-macro_rules! tell {
+/// Adds a line to the trace, if one is kept.
+macro_rules! emit {
     ($agenda:expr, $($line:tt)*) => {
-        if $agenda.story.is_some() {
+        if $agenda.trace.is_some() {
             let line = format!("{:>10.3}  {}", $agenda.now as f64 / 1000.0, format_args!($($line)*));
-            $agenda.story.iter_mut().for_each(|story| story.push(line.clone()));
+            $agenda.trace.iter_mut().for_each(|trace| trace.push(line.clone()));
         }
     };
 }
-pub(crate) use tell;
+pub(crate) use emit;
 
 pub struct Agenda {
     pub now: Ms,
     pub rng: Rng,
-    pub story: Option<Vec<String>>,
+    pub trace: Option<Vec<String>>,
     pub coverage: Coverage,
     due: BTreeMap<(Ms, u64), Box<Event>>,
     serial: u64,
 }
 
 impl Agenda {
-    pub fn new(seed: u64, story: bool) -> Self {
+    pub fn new(seed: u64, trace: bool) -> Self {
         Self {
             now: 0,
             rng: Rng::with_seed(seed),
-            story: story.then(Vec::new),
+            trace: trace.then(Vec::new),
             coverage: Coverage::default(),
             due: BTreeMap::new(),
             serial: 0,
@@ -108,17 +108,17 @@ impl Agenda {
     }
 
     pub fn count(&mut self, what: &'static str) {
-        self.coverage.count(Sight::Event(what));
+        self.coverage.count(CoveragePoint::Event(what));
     }
 }
 
 /// A watch, or one direction of a stream: it delays, and keeps the order.
 #[derive(Default)]
-pub struct Lane {
+pub struct DelayQueue {
     clear_at: Ms,
 }
 
-impl Lane {
+impl DelayQueue {
     pub fn send(&mut self, agenda: &mut Agenda, event: impl Into<Event>) {
         self.clear_at = self.clear_at.max(agenda.within(1..30));
         agenda.at(self.clear_at, event);

@@ -7,7 +7,7 @@ use decant_core::{
 };
 
 use crate::{
-    agenda::{SECOND, tell},
+    agenda::{SECOND, emit},
     decider::Event,
     sim::Sim,
 };
@@ -65,7 +65,7 @@ impl Sim {
             return;
         };
         *tried = true;
-        tell!(self.agenda, "Machine {}: {command:?}", id.name);
+        emit!(self.agenda, "Machine {}: {command:?}", id.name);
         let (from, to) = match command {
             MachineCommand::SkipRemediation => (Remediation::Allowed, Remediation::SkippedByUs),
             MachineCommand::AllowRemediation => (Remediation::SkippedByUs, Remediation::Allowed),

@@ -1,43 +1,47 @@
 //! What the runs have reached, so that a simulation that reaches nothing cannot pass.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use decant_core::record::{FallbackCause, Phase, Reason};
 
-use crate::faults::Fault;
+use crate::{check::Excuse, faults::Fault};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Sight {
-    Stand(Phase, Reason),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CoveragePoint {
+    State(Phase, Reason),
     Fallback(FallbackCause),
     Fault(Fault),
     Event(&'static str),
+    Excuse(Excuse),
 }
 
 /// Counts what one run has seen or, once runs are merged, how many have seen each thing.
 #[derive(Default)]
-pub struct Coverage(BTreeMap<Sight, u64>);
+pub struct Coverage(HashMap<CoveragePoint, u64>);
 
 impl Coverage {
-    pub fn count(&mut self, sight: Sight) {
-        self.0.insert(sight, 1);
+    pub fn count(&mut self, point: CoveragePoint) {
+        self.0.insert(point, 1);
     }
 
     pub fn merge(&mut self, other: Self) {
-        for (sight, runs) in other.0 {
-            *self.0.entry(sight).or_default() += runs;
+        for (point, runs) in other.0 {
+            *self.0.entry(point).or_default() += runs;
         }
     }
 
-    pub fn missing(&self) -> Vec<Sight> {
+    pub fn missing(&self) -> Vec<CoveragePoint> {
         expected().filter(|it| !self.0.contains_key(it)).collect()
     }
 }
 
-fn expected() -> impl Iterator<Item = Sight> {
+fn expected() -> impl Iterator<Item = CoveragePoint> {
     use FallbackCause as Cause;
     use Reason::*;
-    let stands: [(Phase, &[Reason]); 11] = [
+    let states: [(Phase, &[Reason]); 11] = [
         (Phase::Queued, &[MigrationSlot, Paused, InfraAway]),
         (Phase::Submitted, &[MigrationPending, OtherMigration]),
         (
@@ -133,32 +137,36 @@ fn expected() -> impl Iterator<Item = Sight> {
         "write by a deposed leader",
         "leader deposed by the store",
     ];
-    let stands = stands
-        .into_iter()
-        .flat_map(|(phase, reasons)| reasons.iter().map(move |it| Sight::Stand(phase, *it)));
-    stands
-        .chain(causes.map(Sight::Fallback))
-        .chain(Fault::ALL.iter().copied().map(Sight::Fault))
-        .chain(events.map(Sight::Event))
+    let states = states.into_iter().flat_map(|(phase, reasons)| {
+        reasons
+            .iter()
+            .map(move |it| CoveragePoint::State(phase, *it))
+    });
+    states
+        .chain(causes.map(CoveragePoint::Fallback))
+        .chain(Fault::ALL.iter().copied().map(CoveragePoint::Fault))
+        .chain(events.map(CoveragePoint::Event))
 }
 
 impl fmt::Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut heading = String::new();
-        for (sight, runs) in &self.0 {
-            let (group, name) = match sight {
-                Sight::Stand(phase, reason) => (phase.to_string(), reason.to_string()),
-                Sight::Fallback(cause) => ("Fallbacks".to_owned(), cause.to_string()),
-                Sight::Fault(fault) => ("Faults".to_owned(), format!("{fault:?}")),
-                Sight::Event(what) => ("Events".to_owned(), (*what).to_owned()),
+        let mut groups = BTreeMap::<String, Vec<String>>::new();
+        for (point, runs) in &self.0 {
+            let (group, name) = match point {
+                CoveragePoint::State(phase, reason) => (phase.to_string(), reason.to_string()),
+                CoveragePoint::Fallback(cause) => ("Fallbacks".to_owned(), cause.to_string()),
+                CoveragePoint::Fault(fault) => ("Faults".to_owned(), format!("{fault:?}")),
+                CoveragePoint::Event(what) => ("Events".to_owned(), (*what).to_owned()),
+                CoveragePoint::Excuse(excuse) => ("Excuses".to_owned(), format!("{excuse:?}")),
             };
-            if group == heading {
-                write!(f, ", {name} {runs}")?;
-            } else {
-                write!(f, "\n  {group}: {name} {runs}")?;
-                heading = group;
-            }
+            groups
+                .entry(group)
+                .or_default()
+                .push(format!("{name} {runs}"));
         }
-        Ok(())
+        groups.into_iter().try_for_each(|(group, mut counts)| {
+            counts.sort();
+            write!(f, "\n  {group}: {}", counts.join(", "))
+        })
     }
 }

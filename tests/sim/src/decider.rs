@@ -6,13 +6,14 @@ use decant_core::{Core, EvacuationId, Input, Written, machine::MachineId, record
 use jiff::Timestamp;
 
 use crate::{
-    agenda::{Lane, Ms, SECOND, ms, tell, timestamp},
+    agenda::{DelayQueue, Ms, SECOND, emit, ms, timestamp},
     agents::{self, Peer, Stream},
     capi,
-    coverage::Sight,
+    coverage::CoveragePoint,
     sim::Sim,
-    store, story,
-    terms::Terms,
+    store,
+    terms::PlainPolicy,
+    trace,
 };
 
 /// Replicas take their time from the API server, to about this much.
@@ -27,25 +28,25 @@ pub struct Term {
     /// Its writes that are on their way arrive no earlier.
     pub frozen_until: Ms,
     /// Of the store, and of all else in the management cluster.
-    pub watches: [Lane; 2],
+    pub watches: [DelayQueue; 2],
     /// How far its clock is ahead.
     skew: Ms,
     versions: BTreeMap<EvacuationId, u64>,
     pub machine_tasks: BTreeMap<MachineId, capi::Task>,
     /// Its writes that have had no answer.
     writing: usize,
-    settles_soon: bool,
+    reconcile_due: bool,
     wake: Option<Ms>,
-    settled_at: Ms,
+    reconciled_at: Ms,
 }
 
 pub enum Event {
     Begin,
     End,
-    Settle,
+    Reconcile,
     Wake,
     Input(Input),
-    Policies(Vec<Terms>),
+    Policies(Vec<PlainPolicy>),
     Watched(store::Change),
     /// A write reaches the API server.
     Write(Write),
@@ -77,7 +78,7 @@ impl Sim {
             Event::Write(write) => self.write(term, write),
             _ if self.terms[term].core.is_none() => {}
             Event::End => self.end_term(term, 100),
-            Event::Settle => self.reconcile(term),
+            Event::Reconcile => self.reconcile(term),
             Event::Wake if self.terms[term].wake == Some(self.agenda.now) => self.reconcile(term),
             Event::Wake => {}
             Event::Input(input) => {
@@ -90,7 +91,7 @@ impl Sim {
                 let guests = self.world.guests.iter().zip(&terms);
                 let policies = guests.map(|(guest, terms)| terms.policy(&guest.id));
                 self.input(term, Input::Policies(policies.collect()));
-                self.checker.told_policies(term, &self.world, terms);
+                self.checker.on_policies(term, &self.world, terms);
             }
             Event::Watched((id, version, object)) => {
                 let versions = &mut self.terms[term].versions;
@@ -127,7 +128,7 @@ impl Sim {
 
     fn begin_term(&mut self) {
         let term = self.terms.len();
-        tell!(self.agenda, "leader {term} begins");
+        emit!(self.agenda, "leader {term} begins");
         let objects = self.store.objects.iter();
         self.terms.push(Term {
             skew: self.agenda.pick(&[0, 0, -MOST_SKEW, MOST_SKEW]),
@@ -159,14 +160,14 @@ impl Sim {
         }
     }
 
-    pub fn policies(&self) -> Vec<Terms> {
+    pub fn policies(&self) -> Vec<PlainPolicy> {
         let guests = self.world.guests.iter();
         guests.map(|guest| guest.terms.clone()).collect()
     }
 
     /// Its agents find out within `unnoticed`.
     pub fn end_term(&mut self, term: usize, unnoticed: Ms) {
-        tell!(self.agenda, "leader {term} ends");
+        emit!(self.agenda, "leader {term} ends");
         self.terms[term].core = None;
         for (peer, stream) in std::mem::take(&mut self.terms[term].streams) {
             let hang_up = (peer, agents::Event::HangUp(stream));
@@ -187,27 +188,27 @@ impl Sim {
         let Some(core) = &mut self.terms[term].core else {
             return;
         };
-        if self.agenda.story.is_some()
-            && let Some(line) = story::input(&input)
+        if self.agenda.trace.is_some()
+            && let Some(line) = trace::input(&input)
         {
-            tell!(self.agenda, "  leader {term} hears: {line}");
+            emit!(self.agenda, "  leader {term} receives: {line}");
         }
-        self.checker.told(term, &input, now);
+        self.checker.on_input(term, &input, now);
         (self.sabotage.input)(&mut input);
         core.apply(input, now);
-        self.settle_soon(term);
+        self.reconcile_soon(term);
     }
 
     /// Other inputs, or a crash, may come first.
-    pub fn settle_soon(&mut self, term: usize) {
-        if !std::mem::replace(&mut self.terms[term].settles_soon, true) {
-            self.agenda.after(0..10, (term, Event::Settle));
+    pub fn reconcile_soon(&mut self, term: usize) {
+        if !std::mem::replace(&mut self.terms[term].reconcile_due, true) {
+            self.agenda.after(0..10, (term, Event::Reconcile));
         }
     }
 
     fn reconcile(&mut self, term: usize) {
         let (now, it) = (self.time_of(term), &mut self.terms[term]);
-        (it.settles_soon, it.settled_at) = (false, self.agenda.now);
+        (it.reconcile_due, it.reconciled_at) = (false, self.agenda.now);
         let Some(core) = &mut it.core else { return };
         let mut output = core.reconcile(now);
         if core.deposed_by().is_some() {
@@ -223,10 +224,10 @@ impl Sim {
         }
         it.wake = wake;
         for record in output.writes {
-            tell!(
+            emit!(
                 self.agenda,
                 "leader {term} writes {}",
-                story::record(&record)
+                trace::record(&record)
             );
             self.send_write(term, record);
         }
@@ -234,10 +235,10 @@ impl Sim {
             self.agenda.after(1..30, (term, Event::Expire(id)));
         }
         for dispatch in output.dispatches {
-            tell!(
+            emit!(
                 self.agenda,
                 "leader {term} commands {}",
-                story::dispatch(&dispatch)
+                trace::dispatch(&dispatch)
             );
             self.send_down(term, dispatch);
         }
@@ -286,15 +287,15 @@ impl Sim {
             // It takes a second call to write over an object that is missing or damaged.
             _ if self.store.version_of(&id) != write.version && !awaited => return,
             _ => {
-                tell!(self.agenda, "  {id} is stored for leader {term}");
+                emit!(self.agenda, "  {id} is stored for leader {term}");
                 if deposed {
                     self.agenda.count("write by a deposed leader");
                 }
                 let status = &write.record.status;
                 let coverage = &mut self.agenda.coverage;
-                coverage.count(Sight::Stand(status.phase, status.reason));
+                coverage.count(CoveragePoint::State(status.phase, status.reason));
                 if let Some(fallback) = &status.fallback {
-                    coverage.count(Sight::Fallback(fallback.cause));
+                    coverage.count(CoveragePoint::Fallback(fallback.cause));
                 }
                 self.checker.storing(current, &write.record, deposed);
                 (self.store.put(write.record, true), Written::Stored)
@@ -312,15 +313,15 @@ impl Sim {
         let Some(term) = self.leader() else { return };
         let it = &self.terms[term];
         if it.writing == 0
-            && !it.settles_soon
+            && !it.reconcile_due
             && it.watches[0].is_clear(self.agenda.now)
-            && time - it.settled_at > 2 * SECOND
+            && time - it.reconciled_at > 2 * SECOND
         {
             let now = timestamp(time + it.skew);
             self.checker.calm(term, now, &self.store);
             // This is costly, and whatever it finds stays there for a while.
             if let Some(core) = it.core.as_ref().filter(|_| time % 8 == 0) {
-                self.checker.second_thoughts(term, core, now);
+                self.checker.check_full_reconcile(term, core, now);
             }
         }
     }

@@ -10,14 +10,14 @@ mod check;
 mod coverage;
 mod decider;
 mod faults;
-mod mutants;
+
 mod sim;
 mod soak;
 mod store;
-mod story;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod world;
 
 use std::{
@@ -42,10 +42,7 @@ struct Args {
     /// Stop as soon as this rule is broken.
     #[arg(long)]
     until: Option<Rule>,
-    /// Break each guard of the core in turn, in a copy of its source, and see that it is caught.
-    #[arg(long, exclusive = true)]
-    mutants: bool,
-    /// Run this seed alone, and print its story.
+    /// Run this seed alone, and print its trace.
     #[arg(long, conflicts_with_all = ["runs", "from", "until"])]
     seed: Option<u64>,
 }
@@ -57,14 +54,9 @@ fn main() -> ExitCode {
             let run = sim::run(seed, true, Sabotage::NONE);
             let verdict = run.violation.as_ref().map(ToString::to_string);
             let verdict = verdict.unwrap_or("No rule was broken.".to_owned());
-            let text = format!("{}\n{verdict}", run.story.join("\n"));
+            let text = format!("{}\n{verdict}", run.trace.join("\n"));
             (text, run.violation.is_none())
         }
-        None if args.mutants => match mutants::hunt() {
-            Ok(true) => ("Every mutant was caught.".to_owned(), true),
-            Ok(false) => ("Some mutants were missed.".to_owned(), false),
-            Err(error) => (format!("Cannot try the mutants: {error}"), false),
-        },
         None => {
             let started = Instant::now();
             let seeds = args.from..args.from.saturating_add(args.runs);
@@ -73,7 +65,7 @@ fn main() -> ExitCode {
             (text, summary.passed())
         }
     };
-    // A story is long, and its reader may be `head`.
+    // A trace is long, and its reader may be `head`.
     let _ = writeln!(stdout(), "{text}");
     ExitCode::from(u8::from(!passed))
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use decant_core::{Control, InfraName, Input, Output, Settings};
 
 use crate::{
-    agenda::{Agenda, HOUR, MINUTE, Ms, NEVER, SECOND, span, tell},
+    agenda::{Agenda, HOUR, MINUTE, Ms, NEVER, SECOND, emit, span},
     agents::{self, Peer, guest, infra},
     check::{Checker, Rule, Violation},
-    coverage::Coverage,
+    coverage::{Coverage, CoveragePoint},
     decider::{self, Term},
     faults::{Fault, Storm},
     store::Store,
@@ -80,16 +80,19 @@ events! {
 pub struct Run {
     pub violation: Option<Violation>,
     pub coverage: Coverage,
-    pub story: Vec<String>,
+    pub trace: Vec<String>,
 }
 
-pub fn run(seed: u64, story: bool, sabotage: Sabotage) -> Run {
-    let mut sim = Sim::new(Agenda::new(seed, story), sabotage);
+pub fn run(seed: u64, trace: bool, sabotage: Sabotage) -> Run {
+    let mut sim = Sim::new(Agenda::new(seed, trace), sabotage);
     let violation = sim.play().err();
+    for excuse in sim.checker.excuses.used() {
+        sim.agenda.coverage.count(CoveragePoint::Excuse(excuse));
+    }
     Run {
         violation,
         coverage: sim.agenda.coverage,
-        story: sim.agenda.story.unwrap_or_default(),
+        trace: sim.agenda.trace.unwrap_or_default(),
     }
 }
 
@@ -97,10 +100,10 @@ impl Sim {
     fn new(mut agenda: Agenda, sabotage: Sabotage) -> Self {
         let mut world = World::random(&mut agenda);
         for guest in &world.guests {
-            tell!(agenda, "{} has {:?}", guest.id, guest.terms);
+            emit!(agenda, "{} has {:?}", guest.id, guest.terms);
         }
         if agenda.percent(25) {
-            tell!(agenda, "the first host is being drained already");
+            emit!(agenda, "the first host is being drained already");
             world.drain(0, &mut agenda);
             for vm in 0..world.vms.len() {
                 let it = &world.vms[vm];
@@ -149,7 +152,7 @@ impl Sim {
     fn play(&mut self) -> Result<(), Violation> {
         self.rest(REST)?;
         for _ in 0..MOST_ROUNDS {
-            tell!(self.agenda, "an operator mends what is in the way");
+            emit!(self.agenda, "an operator mends what is in the way");
             self.mend();
             self.rest(REST)?;
             let core = self.leader().and_then(|it| self.terms[it].core.as_ref());
@@ -158,7 +161,7 @@ impl Sim {
                 break;
             }
         }
-        tell!(self.agenda, "every host is uncordoned");
+        emit!(self.agenda, "every host is uncordoned");
         for host in 0..self.world.hosts.len() {
             if self.world.hosts[host].cordoned || self.world.hosts[host].draining {
                 self.world.uncordon(host, &mut self.agenda);

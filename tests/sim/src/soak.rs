@@ -91,7 +91,7 @@ impl fmt::Display for Summary {
         }
         let verdict = match self.broken.len() {
             0 => "No rule was broken.",
-            _ => "For a story, run: cargo run -p decant-sim -- --seed N",
+            _ => "For a trace, run: cargo run -p decant-sim -- --seed N",
         };
         f.write_str(verdict)
     }

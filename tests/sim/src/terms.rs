@@ -16,7 +16,7 @@ use crate::agenda::{Agenda, HOUR, MINUTE, Ms, SECOND, timestamp};
 pub const INFRAS: [&str; 2] = ["infra", "edge"];
 
 #[derive(Clone, Debug)]
-pub struct Terms {
+pub struct PlainPolicy {
     pub observe: bool,
     pub invalid: bool,
     pub acts_unfenced: bool,
@@ -42,7 +42,7 @@ pub enum Budget {
     Percent(usize),
 }
 
-impl Terms {
+impl PlainPolicy {
     pub fn random(agenda: &mut Agenda) -> Self {
         let mut window = || agenda.pick(&[20 * SECOND, 2 * MINUTE, 10 * MINUTE]);
         let (submission, migration, drain) = (window(), window(), window());

@@ -1,4 +1,4 @@
-//! The simulation itself, and quick proof that its checker can fail. `make mutants` goes further.
+//! The simulation itself, and quick proof that its checker can fail.
 
 use decant_core::{
     Input, Output,
@@ -27,11 +27,11 @@ fn a_few_runs_reach_too_little_to_pass() {
 }
 
 #[test]
-fn a_seed_replays_exactly_whether_or_not_its_story_is_told() {
-    let [first, again, untold] = [true, true, false].map(|story| run(7, story, Sabotage::NONE));
-    assert_eq!(first.story, again.story);
-    assert_eq!(first.coverage.to_string(), untold.coverage.to_string());
-    assert_ne!(first.story, run(8, true, Sabotage::NONE).story);
+fn a_seed_replays_exactly_whether_or_not_it_is_traced() {
+    let [first, again, untraced] = [true, true, false].map(|trace| run(7, trace, Sabotage::NONE));
+    assert_eq!(first.trace, again.trace);
+    assert_eq!(first.coverage.to_string(), untraced.coverage.to_string());
+    assert_ne!(first.trace, run(8, true, Sabotage::NONE).trace);
 }
 
 fn catches(rule: Rule, sabotage: Sabotage) {
@@ -39,14 +39,14 @@ fn catches(rule: Rule, sabotage: Sabotage) {
     assert!(summary.broken.contains_key(&rule), "{summary}");
 }
 
-fn mishearing(input: fn(&mut Input)) -> Sabotage {
+fn corrupt_input(input: fn(&mut Input)) -> Sabotage {
     Sabotage {
         input,
         ..Sabotage::NONE
     }
 }
 
-fn misspeaking(output: fn(&mut Output)) -> Sabotage {
+fn corrupt_output(output: fn(&mut Output)) -> Sabotage {
     Sabotage {
         output,
         ..Sabotage::NONE
@@ -65,7 +65,7 @@ fn each_vm(input: &mut Input, change: impl FnMut(&mut Vm)) {
 
 #[test]
 fn a_core_that_restarts_migratable_vms_is_caught() {
-    let sabotage = mishearing(|input| {
+    let sabotage = corrupt_input(|input| {
         each_vm(input, |vm| {
             vm.vmi
                 .iter_mut()
@@ -77,7 +77,7 @@ fn a_core_that_restarts_migratable_vms_is_caught() {
 
 #[test]
 fn a_core_that_stores_other_deadlines_than_its_windows_is_caught() {
-    let sabotage = misspeaking(|output| {
+    let sabotage = corrupt_output(|output| {
         for record in &mut output.writes {
             record.status.deadline = Some(Deadline::At(Timestamp::MAX));
         }
@@ -87,7 +87,7 @@ fn a_core_that_stores_other_deadlines_than_its_windows_is_caught() {
 
 #[test]
 fn a_core_that_forgets_its_fallback_is_caught() {
-    let sabotage = misspeaking(|output| {
+    let sabotage = corrupt_output(|output| {
         for record in &mut output.writes {
             record
                 .status
@@ -100,7 +100,7 @@ fn a_core_that_forgets_its_fallback_is_caught() {
 
 #[test]
 fn a_core_that_takes_any_report_for_drained_is_caught() {
-    let sabotage = mishearing(|input| {
+    let sabotage = corrupt_input(|input| {
         if let Input::Report(.., report) = input {
             report.outcome = Outcome::Done;
         }
@@ -110,13 +110,13 @@ fn a_core_that_takes_any_report_for_drained_is_caught() {
 
 #[test]
 fn a_core_that_takes_the_hosts_name_for_the_nodes_is_caught() {
-    let sabotage = mishearing(|input| each_vm(input, |vm| vm.node_name = Some("host-0".into())));
+    let sabotage = corrupt_input(|input| each_vm(input, |vm| vm.node_name = Some("host-0".into())));
     catches(Rule::Identity, sabotage);
 }
 
 #[test]
 fn a_core_that_lifts_no_cordon_is_caught() {
-    let sabotage = misspeaking(|output| {
+    let sabotage = corrupt_output(|output| {
         output.dispatches.retain(|dispatch| {
             let action = dispatch.command.as_ref().map(|command| &command.action);
             !matches!(action, Some(Action::Node(it)) if it.intent == NodeIntent::Release)
@@ -127,7 +127,7 @@ fn a_core_that_lifts_no_cordon_is_caught() {
 
 #[test]
 fn a_core_that_overlooks_control_plane_members_is_caught() {
-    let sabotage = mishearing(|input| {
+    let sabotage = corrupt_input(|input| {
         each_vm(input, |vm| vm.control_plane = false);
         if let Input::GuestSnapshot(_, nodes) | Input::GuestUpdate(_, nodes) = input {
             let nodes = nodes.iter_mut().flat_map(|(_, node)| node);
@@ -139,7 +139,7 @@ fn a_core_that_overlooks_control_plane_members_is_caught() {
 
 #[test]
 fn a_core_that_waits_without_a_word_is_caught() {
-    let sabotage = misspeaking(|output| {
+    let sabotage = corrupt_output(|output| {
         let waiting = output
             .writes
             .iter_mut()
@@ -151,7 +151,7 @@ fn a_core_that_waits_without_a_word_is_caught() {
 
 #[test]
 fn a_core_that_does_not_notice_a_lost_view_is_caught() {
-    let sabotage = mishearing(|input| {
+    let sabotage = corrupt_input(|input| {
         if let Input::InfraLost(_) = input {
             *input = Input::InfraLost("another".into());
         }

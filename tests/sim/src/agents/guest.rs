@@ -12,7 +12,7 @@ use decant_core::{
 
 use super::{Link, Peer};
 use crate::{
-    agenda::{Lane, Ms, SECOND, ms, tell},
+    agenda::{DelayQueue, Ms, SECOND, emit, ms},
     sim::Sim,
     world::{Node, World},
 };
@@ -20,7 +20,7 @@ use crate::{
 #[derive(Default)]
 pub struct Agent {
     pub link: Link,
-    pub watch: Lane,
+    pub watch: DelayQueue,
     pub tasks: BTreeMap<NodeName, Task>,
     /// It does nothing, and reports this of every command.
     pub lie: Option<Outcome>,
@@ -99,7 +99,7 @@ impl Sim {
                     return;
                 };
                 let what = if mark.is_some() { "cordon" } else { "uncordon" };
-                tell!(self.agenda, "Decant's {what} of {name} is written");
+                emit!(self.agenda, "Decant's {what} of {name} is written");
                 self.agenda.count(what);
                 self.checker.writing_cordon(&name, node);
                 self.world.edit_node(guest, &name, |node| {

@@ -12,7 +12,7 @@ use decant_core::{
 };
 
 use crate::{
-    agenda::{Lane, Ms, NEVER, SECOND, tell},
+    agenda::{DelayQueue, Ms, NEVER, SECOND, emit},
     sim::Sim,
 };
 
@@ -45,8 +45,8 @@ pub struct Link {
     pub flaky_until: Ms,
     /// The latest term that it has heard from.
     term: usize,
-    pub up: Lane,
-    pub down: Lane,
+    pub up: DelayQueue,
+    pub down: DelayQueue,
 }
 
 pub enum Event {
@@ -113,7 +113,7 @@ impl Sim {
         let Some(term) = self.agenda.any(running) else {
             return;
         };
-        tell!(self.agenda, "{peer:?} reaches leader {term}");
+        emit!(self.agenda, "{peer:?} reaches leader {term}");
         let stream = Stream {
             id: self.agenda.serial(),
             term,
@@ -139,7 +139,7 @@ impl Sim {
     }
 
     pub fn hang_up(&mut self, peer: Peer) {
-        tell!(self.agenda, "{peer:?} drops its commands");
+        emit!(self.agenda, "{peer:?} drops its commands");
         self.link(peer).stream = None;
         match peer {
             Peer::Infra(infra) => self.infras[infra].drop_commands(),

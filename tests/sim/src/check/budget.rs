@@ -7,7 +7,7 @@ use decant_core::{
     record::{OrderKind, Record, Status},
 };
 
-use super::{Case, Checker, Verdict, Violation, require};
+use super::{Case, Checker, Excuse, Verdict, Violation, require};
 use crate::{agenda::span, world::World};
 
 /// On what ground a node is taken down.
@@ -67,7 +67,11 @@ impl<'a> Case<'a> {
         };
         let still_down = (!own.is_empty() && !self.vm().is_some_and(|vm| vm.is_up()))
             || (self.node().is_none() && own.iter().any(is_deleted));
-        if self.is_forced() {
+        if self
+            .checker
+            .excuses
+            .allow(Excuse::Ordered, self.is_forced())
+        {
             return Ok(Slot::Exempt);
         }
         self.check_quorum(&holders)?;
@@ -98,7 +102,11 @@ impl<'a> Case<'a> {
         let stalled = self.has_passed(stalled_since.map(|it| it + span(self.terms.stall)));
         require!(
             Budget,
-            down < limit || (stalled && holders.is_empty()),
+            down < limit
+                || self
+                    .checker
+                    .excuses
+                    .allow(Excuse::BudgetStalled, stalled && holders.is_empty()),
             "{id} takes a node down while {down} are, and the budget is {limit}"
         );
         Ok(Slot::Within(limit))
@@ -148,7 +156,12 @@ impl<'a> Case<'a> {
             let named = |name: &str| name.trim_start_matches("node-") == &*id.name;
             let mut nodes = self.nodes().into_iter().flatten();
             let down = nodes.any(|(name, node)| named(name.as_str()) && !node.ready);
-            vm.is_up() && (!down || self.has_doubles())
+            vm.is_up()
+                && (!down
+                    || self
+                        .checker
+                        .excuses
+                        .allow(Excuse::FalseNodes, self.has_doubles()))
         });
         (others.count() + 1, up.count())
     }

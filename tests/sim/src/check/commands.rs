@@ -9,7 +9,7 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use super::{Case, Checker, Verdict, require};
+use super::{Case, Checker, Excuse, Verdict, require};
 use crate::world::World;
 
 impl Checker {
@@ -84,7 +84,7 @@ impl Checker {
             "{id} is acted on for {guest}"
         );
         let own = status.node.as_ref().is_some_and(|it| it.name == *name);
-        if !own || !case.is_granted() {
+        if !own || self.excuses.allow(Excuse::OutOfReach, !case.is_granted()) {
             return Ok(());
         }
         let was_back = status
@@ -105,7 +105,10 @@ impl Checker {
             .is_some_and(|it| world.has_false_nodes(it));
         require!(
             Undo,
-            may || orphaned || (forged && !case.record.is_active()),
+            may || self.excuses.allow(Excuse::OutOfReach, orphaned)
+                || self
+                    .excuses
+                    .allow(Excuse::FalseNodes, forged && !case.record.is_active()),
             "{id} lifts its cordon too early"
         );
         Ok(())

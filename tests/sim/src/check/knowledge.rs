@@ -14,7 +14,7 @@ use decant_core::{
 use jiff::{SignedDuration, Timestamp};
 
 use super::Case;
-use crate::terms::Terms;
+use crate::terms::PlainPolicy;
 
 /// Whether a view is complete, and since when that has been so or not.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub struct Knowledge {
     machines_lost: Timestamp,
     /// When it last heard of anything that may close a breaker.
     pub reassured: Timestamp,
-    pub policies: BTreeMap<GuestId, Terms>,
+    pub policies: BTreeMap<GuestId, PlainPolicy>,
     pub paused: BTreeSet<InfraName>,
     pub limits: BTreeMap<InfraName, MigrationLimits>,
     pub hosts: BTreeMap<HostId, bool>,
@@ -74,7 +74,7 @@ impl Knowledge {
         }
     }
 
-    pub fn hear(&mut self, input: &Input, now: Timestamp) {
+    pub fn on_input(&mut self, input: &Input, now: Timestamp) {
         let reassures = match input {
             Input::Control(..) | Input::Written(_, Written::Conflict(_)) => true,
             Input::Record(record) => record.status.phase == Phase::Migrated,
@@ -94,7 +94,7 @@ impl Knowledge {
             }
             Input::Control(infra, _) => drop(self.paused.remove(infra)),
             Input::InfraSnapshot(infra, update) => {
-                self.hear(&Input::InfraLost(infra.clone()), now);
+                self.on_input(&Input::InfraLost(infra.clone()), now);
                 self.vms.retain(|id, _| id.infra != *infra);
                 self.infras
                     .entry(infra.clone())
@@ -108,7 +108,7 @@ impl Knowledge {
                 (self.commands).retain(|it, _| !matches!(it, Target::Vm(id) if id.infra == *infra));
             }
             Input::GuestSnapshot(guest, update) => {
-                self.hear(&Input::GuestLost(guest.clone()), now);
+                self.on_input(&Input::GuestLost(guest.clone()), now);
                 self.guests
                     .entry(guest.clone())
                     .and_modify(|it| it.0.set(true, now));

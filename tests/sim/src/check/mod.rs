@@ -7,11 +7,11 @@
 //! - `waits` judges the stored records whenever the leader has had time to catch up;
 //! - `truth` judges what happens to the store, VMs and Nodes, and what is left at the end.
 //!
-//! Two things can make the truth unknowable, and excuse exactly the checks that name them: a record
-//! that is lost for good ([`Past::forgotten`]), and a Lease that fails ([`Checker::lease_failed`]).
+//! `excuse` lists all that these let pass.
 
 mod budget;
 mod commands;
+mod excuse;
 mod knowledge;
 mod truth;
 mod waits;
@@ -29,8 +29,9 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use self::knowledge::Knowledge;
-use crate::{store::Store, terms::Terms, world::World};
+pub use self::excuse::Excuse;
+use self::{excuse::Excuses, knowledge::Knowledge};
+use crate::{store::Store, terms::PlainPolicy, world::World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Rule {
@@ -90,6 +91,11 @@ macro_rules! require {
 }
 use require;
 
+/// The phases in which no delete has been decided.
+fn precedes_delete(phase: Phase) -> bool {
+    phase != Phase::Restarting && !phase.is_final()
+}
+
 /// What has become of one evacuation.
 #[derive(Default)]
 struct Past {
@@ -124,8 +130,7 @@ pub struct Checker {
     exempt: BTreeSet<EvacuationId>,
     /// The evacuations whose migration a leader has seen fail, whether or not that was stored.
     failed_migrations: BTreeMap<EvacuationId, InfraName>,
-    /// A grant has been taken away, after which a VM no longer counts for its guest.
-    regranted: bool,
+    pub excuses: Excuses,
     violation: Option<Violation>,
 }
 
@@ -133,7 +138,7 @@ pub struct Checker {
 struct Case<'a> {
     checker: &'a Checker,
     known: &'a Knowledge,
-    terms: &'a Terms,
+    terms: &'a PlainPolicy,
     record: &'a Record,
     now: Timestamp,
 }
@@ -150,7 +155,7 @@ impl Checker {
             allowances: BTreeMap::new(),
             exempt: BTreeSet::new(),
             failed_migrations: BTreeMap::new(),
-            regranted: false,
+            excuses: Excuses::default(),
             violation: None,
         }
     }
@@ -182,12 +187,19 @@ impl Checker {
         self.was_ordered(id, &[OrderKind::Force, OrderKind::ForceWithoutDrain])
     }
 
-    fn is_tampered(&self, id: &EvacuationId) -> bool {
-        self.pasts.get(id).is_some_and(|past| past.tampered)
+    /// The record's history is not that of one leader at a time.
+    fn excuse_tampering(&self, id: &EvacuationId) -> bool {
+        let tampered = self.pasts.get(id).is_some_and(|past| past.tampered);
+        self.excuse_lease() || self.excuses.allow(Excuse::RecordTampered, tampered)
     }
 
-    fn is_forgotten(&self, id: &EvacuationId) -> bool {
-        self.pasts.get(id).is_some_and(|past| past.forgotten)
+    fn excuse_lost_record(&self, id: &EvacuationId) -> bool {
+        let lost = self.pasts.get(id).is_some_and(|past| past.forgotten);
+        self.excuses.allow(Excuse::RecordLost, lost)
+    }
+
+    fn excuse_lease(&self) -> bool {
+        self.excuses.allow(Excuse::LeaseFailed, self.lease_failed)
     }
 
     fn case<'a>(&'a self, term: usize, record: &'a Record, now: Timestamp) -> Case<'a> {
@@ -224,13 +236,12 @@ impl Checker {
         }
     }
 
-    pub fn told(&mut self, term: usize, input: &Input, now: Timestamp) {
-        self.terms[term].hear(input, now);
+    pub fn on_input(&mut self, term: usize, input: &Input, now: Timestamp) {
+        self.terms[term].on_input(input, now);
     }
 
-    pub fn told_policies(&mut self, term: usize, world: &World, terms: Vec<Terms>) {
+    pub fn on_policies(&mut self, term: usize, world: &World, terms: Vec<PlainPolicy>) {
         let guests = world.guests.iter().map(|guest| guest.id.clone());
-        self.regranted |= terms.iter().any(|terms| !terms.grants_edge) && world.infras.len() > 1;
         self.terms[term].policies = guests.zip(terms).collect();
     }
 
@@ -246,7 +257,7 @@ impl Checker {
         self.pending.retain(|it| !Rc::ptr_eq(&it.record, record));
     }
 
-    /// Judges what one settling asks for. The core is asked only which version it had stored.
+    /// Judges what one reconcile asks for. The core is asked only which version it had stored.
     pub fn decided(
         &mut self,
         term: usize,
@@ -308,7 +319,7 @@ impl Checker {
     ) -> Vec<&'a Record> {
         // Of what others have written, the leader knows only what its watch has shown. Of its own
         // writes it knows once they are answered, and until then the earlier version counts too.
-        let trusted = |id| !self.lease_failed && !self.is_tampered(id);
+        let trusted = |id| !self.excuse_tampering(id);
         let stored = store.records().filter(|record| trusted(&record.id));
 
         let pending = self.pending.iter().filter(|it| {

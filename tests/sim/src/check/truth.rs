@@ -8,7 +8,7 @@ use decant_core::{
     record::{OrderKind, Phase, Reason, Record},
 };
 
-use super::{Checker, Verdict, require};
+use super::{Checker, Excuse, Verdict, precedes_delete, require};
 use crate::{
     store::{Object, Store},
     world::{Node, Stage, Vm, World},
@@ -28,7 +28,7 @@ impl Checker {
         let past = self.past(id);
         past.tampered |= deposed || lease_failed;
         past.versions.push(new.clone());
-        let Some(old) = old.filter(|old| !past.tampered && !is_namesake(&old.record, new)) else {
+        let Some(old) = old.filter(|old| !is_namesake(&old.record, new)) else {
             return;
         };
         let (old, new) = (&old.record.status, &new.status);
@@ -52,7 +52,10 @@ impl Checker {
             );
             Ok(())
         };
-        self.note(check());
+        let verdict = check();
+        if verdict.is_err() && !self.excuse_tampering(id) {
+            self.note(verdict);
+        }
     }
 
     pub fn deleting_vmi(&mut self, world: &World, vm: usize, evacuation: Option<&EvacuationId>) {
@@ -82,21 +85,25 @@ impl Checker {
             .is_some_and(|it| it.status.phase == Phase::Cancelled);
         require!(
             Delete,
-            !undone || self.lease_failed,
+            !undone || self.excuse_lease(),
             "{id} deletes a VMI after it was cancelled"
         );
 
-        // Without its record, a VM that is down is one that somebody else took down.
+        let guest = &world.guests[vm.guest];
         let down = self.taken_down.iter().filter(|(other, id)| {
-            world.vms[**other].guest == vm.guest
+            let other = &world.vms[**other];
+            other.guest == vm.guest
                 && !self.exempt.contains(id)
-                && !self.is_forgotten(id)
+                && !self.excuse_lost_record(id)
+                && !self.excuses.allow(
+                    Excuse::OutOfReach,
+                    !guest.terms.admits(&guest.id, &other.id),
+                )
         });
         let (down, allowed) = (down.count(), self.allowances.get(&vm.guest));
-        let counted = !self.lease_failed && !self.exempt.contains(id) && !self.regranted;
         require!(
             Budget,
-            !counted || Some(&down) <= allowed,
+            self.exempt.contains(id) || Some(&down) <= allowed || self.excuse_lease(),
             "{id} makes {down} VMs that Decant has taken down at once"
         );
         Ok(())
@@ -152,7 +159,10 @@ impl Checker {
                 let forged = world.has_false_nodes(index) && !rebooted;
                 require!(
                     Undo,
-                    claimed || down || forged || node.shown.cordon.is_none(),
+                    node.shown.cordon.is_none()
+                        || claimed
+                        || down
+                        || self.excuses.allow(Excuse::FalseNodes, forged),
                     "node {name} is left cordoned"
                 );
                 require!(
@@ -178,15 +188,23 @@ impl Checker {
             .filter(|it| !it.is_finished() && !it.withdrawn)
         {
             let names = |it: &Record| it.status.migration.as_ref() == Some(&vmim.name);
-            // One that runs when the VMI has left looks like the one that moved it, and may end.
+
             let moved_it = |it: &Record| {
                 names(it) && it.status.phase == Phase::Migrated && vmim.stage == Stage::Running
             };
-            let wanted = active.clone().any(|it| it.status.fallback.is_none())
-                || (active.clone().count() == 0 && records.clone().any(moved_it));
-            let ours =
-                vmim.name.starts_with("decant-") && (!observed || records.clone().any(names));
-            require!(Undo, wanted || !ours, "VMIM {} of {id} is left", vmim.name);
+            let wanted = active.clone().any(|it| it.status.fallback.is_none());
+            let outlives_move = active.clone().count() == 0 && records.clone().any(moved_it);
+            require!(
+                Undo,
+                wanted
+                    || !vmim.name.starts_with("decant-")
+                    || self.excuses.allow(Excuse::VmimOutlivesMove, outlives_move)
+                    || self
+                        .excuses
+                        .allow(Excuse::Observed, observed && !records.clone().any(names)),
+                "VMIM {} of {id} is left",
+                vmim.name
+            );
         }
         let shielded = vm
             .machine
@@ -201,10 +219,9 @@ impl Checker {
             "the Machine of {id} is left without remediation"
         );
         if let Some(evacuation) = self.taken_down.get(&index) {
-            let excused = self.is_forgotten(evacuation) || self.lease_failed;
             require!(
                 Ends,
-                vm.vmi.is_some() || excused,
+                vm.vmi.is_some() || self.excuse_lost_record(evacuation) || self.excuse_lease(),
                 "{evacuation} has left {id} stopped"
             );
         }
@@ -214,10 +231,13 @@ impl Checker {
                 .live()
                 .is_some_and(|vmi| vmi.mark.is_some() && vmi.mark == vmi.host)
         {
-            // The mark of a cancelled evacuation stays where it cannot or may not be cleared.
             let left = records.clone().any(|it| it.status.left_mark.is_some());
-            let may_stay = !world.infras[vm.infra].clears_marks || observed;
-            let covered = active.count() > 0 || (left && may_stay);
+            let stuck = !world.infras[vm.infra].clears_marks;
+            let covered = active.count() > 0
+                || self
+                    .excuses
+                    .allow(Excuse::MarkCannotBeCleared, left && stuck)
+                || self.excuses.allow(Excuse::Observed, left && observed);
             require!(Ends, covered, "nobody sees to the mark of {id}");
         }
         Ok(())
@@ -226,23 +246,26 @@ impl Checker {
     /// The order that an evacuation may still need once all is mended and every host is schedulable.
     pub fn remedy(&self, world: &World, record: &Record) -> Option<OrderKind> {
         let vm = &world.vms[world.find_vm(&record.spec.vm())?];
-        if record.status.phase < Phase::Restarting {
-            // Only a host that was seen cordoned calls an evacuation off by being uncordoned.
-            return (!record.status.host_cordoned).then_some(OrderKind::Cancel);
+        if precedes_delete(record.status.phase) {
+            let stuck = self
+                .excuses
+                .allow(Excuse::HostNeverSeenCordoned, !record.status.host_cordoned);
+            return stuck.then_some(OrderKind::Cancel);
         }
-        // Nothing shows that a node is back if someone took it, or the one after it, down for good,
-        // or if its Node cannot be told from others.
         let mut guests_vms = world.vms.iter().filter(|other| other.guest == vm.guest);
-        // Nor if someone else's restart came first, unseen, so that the new boot is on record as the old.
         let booted_before =
             (vm.live().zip(record.status.node.as_ref())).is_some_and(|(vmi, node)| {
                 vmi.uid != record.spec.vmi.uid && node.boot_id == vmi.uid.as_str()
             });
-        let hopeless = world.has_false_nodes(vm.guest)
-            || match record.status.restart.as_ref()?.replacement {
-                Some(_) => guests_vms.any(|it| it.id != vm.id && (!it.is_up() || !it.labelled)),
-                None => !vm.is_up() || booted_before,
-            };
+        let down_for_good = match record.status.restart.as_ref()?.replacement {
+            Some(_) => guests_vms.any(|it| it.id != vm.id && (!it.is_up() || !it.labelled)),
+            None => !vm.is_up(),
+        };
+        let hopeless = self.excuses.allow(Excuse::NodeNeverReturns, down_for_good)
+            || self
+                .excuses
+                .allow(Excuse::FalseNodes, world.has_false_nodes(vm.guest))
+            || self.excuses.allow(Excuse::BootedBefore, booted_before);
         hopeless.then_some(OrderKind::Release)
     }
 

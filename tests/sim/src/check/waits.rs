@@ -12,8 +12,10 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use super::{Case, Checker, Rule, Verdict, Violation, budget::vms, require};
-use crate::{agenda::span, store::Store, story, terms::INFRAS};
+use super::{
+    Case, Checker, Excuse, Rule, Verdict, Violation, budget::vms, precedes_delete, require,
+};
+use crate::{agenda::span, store::Store, terms::INFRAS, trace};
 
 impl Checker {
     pub fn calm(&mut self, term: usize, now: Timestamp, store: &Store) {
@@ -33,26 +35,24 @@ impl Checker {
 
     /// The core decides again only what an input touches. Made to look at everything, a copy of it
     /// must find nothing to do.
-    pub fn second_thoughts(&mut self, term: usize, core: &Core, now: Timestamp) {
+    pub fn check_full_reconcile(&mut self, term: usize, core: &Core, now: Timestamp) {
         let mut copy = core.clone();
         copy.apply(Input::Policies(core.policies().to_vec()), now);
         let Output {
             writes, dispatches, ..
         } = copy.reconcile(now);
         let all = writes.len();
-        // Nothing wakes a record to say that a freeze has come on top of what it waits for.
         let writes = writes.iter().filter(|it| {
-            it.status.reason != Reason::Schedule && it.status.earliest_start.is_none()
-        });
-        // The words of a report stay until the command that has replaced its own is answered.
-        let writes = writes.filter(|it| {
+            let frozen = it.status.reason == Reason::Schedule || it.status.earliest_start.is_some();
             let stands = |it: &Record| (it.status.phase, it.status.deadline());
-            core.record(&it.id).map(stands) != Some(stands(it))
-                || !self.terms[term].awaits_report(&it.id)
+            let awaited = core.record(&it.id).map(stands) == Some(stands(it))
+                && self.terms[term].awaits_report(&it.id);
+            !self.excuses.allow(Excuse::FreezeNotShown, frozen)
+                && !self.excuses.allow(Excuse::ReportAwaited, awaited)
         });
         let news = |it: &&Dispatch| !self.terms[term].stands(it) && writes.clone().count() == all;
-        let dispatches = dispatches.iter().filter(news).map(story::dispatch);
-        let mut overlooked = writes.clone().map(story::record).chain(dispatches);
+        let dispatches = dispatches.iter().filter(news).map(trace::dispatch);
+        let mut overlooked = writes.clone().map(trace::record).chain(dispatches);
         let overlooked = overlooked.next();
         if let Some(what) = overlooked {
             self.note(Err(Violation::new(
@@ -83,7 +83,7 @@ impl<'a> Case<'a> {
             !self.has_left() || self.machine_is_going(),
             "{id} goes on after its VMI has left"
         );
-        if phase < Phase::Restarting {
+        if precedes_delete(phase) {
             require!(Ends, self.vmi().is_some(), "{id} goes on without its VMI");
             let called_off = self.is_called_off() && !self.in_post_copy();
             require!(
@@ -237,9 +237,8 @@ impl<'a> Case<'a> {
         };
         let doubled = store
             .records()
-            .any(|it| twin(it) && !self.checker.is_tampered(&it.id))
-            && !self.checker.is_tampered(&self.record.id)
-            && !self.checker.lease_failed;
+            .any(|it| twin(it) && !self.checker.excuse_tampering(&it.id))
+            && !self.checker.excuse_tampering(&self.record.id);
         real && !doubled
     }
 

@@ -9,7 +9,7 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use super::{Case, Verdict, Violation, budget::Slot, require};
+use super::{Case, Excuse, Verdict, Violation, budget::Slot, require};
 use crate::{
     agenda::{ms, span},
     decider::MOST_SKEW,
@@ -75,7 +75,9 @@ impl Case<'_> {
             "{id} takes its node down without having fallen back"
         );
         if before.is_some_and(|before| before.fallback.is_some()) {
-            let stays = status.fallback.is_some() && status.phase >= Phase::Waiting;
+            let stays = status.fallback.is_some()
+                && status.phase != Phase::Queued
+                && !status.phase.is_migration();
             require!(OneWay, stays, "{id} goes back to migrating");
             return Ok(());
         }
@@ -175,7 +177,7 @@ impl Case<'_> {
         };
         require!(
             Identity,
-            right || guest.forged,
+            right || self.checker.excuses.allow(Excuse::FalseNodes, guest.forged),
             "{id} takes {found} for its node"
         );
         Ok(())
@@ -190,14 +192,16 @@ impl Case<'_> {
         );
         let queued = before.filter(|before| before.phase == Phase::Queued);
         let needs_no_slot = self.record.status.taken_over
-            || self.has_passed(queued.and_then(Status::deadline))
             || self
                 .vm()
                 .is_some_and(|vm| vm.unfinished_migrations().next().is_some());
         let others = beside.iter().copied();
+        let stalled = self.has_passed(queued.and_then(Status::deadline));
         require!(
             Restraint,
-            needs_no_slot || !self.slots_are_full(others.filter(|it| it.id != *id), true),
+            needs_no_slot
+                || !self.slots_are_full(others.filter(|it| it.id != *id), true)
+                || self.checker.excuses.allow(Excuse::QueueStalled, stalled),
             "{id} is submitted beyond KubeVirt's limits"
         );
         let paused = self.is_paused() && !self.record.status.taken_over;

@@ -9,7 +9,7 @@ use decant_core::{
 
 use super::Fault;
 use crate::{
-    agenda::{Ms, SECOND, tell},
+    agenda::{Ms, SECOND, emit},
     agents::Peer,
     decider::Event,
     sim::Sim,
@@ -62,7 +62,7 @@ impl Sim {
     pub(super) fn upset_agent(&mut self, fault: Fault, vm: usize) -> Option<()> {
         let vm = &self.world.vms[vm];
         let peer = (self.agenda).pick(&[Peer::Infra(vm.infra), Peer::Guest(vm.guest)]);
-        tell!(self.agenda, "* {peer:?} is hit");
+        emit!(self.agenda, "* {peer:?} is hit");
         let (until, soon) = (self.a_while(), self.agenda.within(1..30 * SECOND));
         let away_until = match (fault, peer) {
             (Fault::StreamBroken, _) => {

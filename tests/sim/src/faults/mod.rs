@@ -7,14 +7,14 @@ mod machinery;
 mod people;
 
 use crate::{
-    agenda::{Agenda, MINUTE, Ms, SECOND, tell},
-    coverage::Sight,
+    agenda::{Agenda, MINUTE, Ms, SECOND, emit},
+    coverage::CoveragePoint,
     sim::Sim,
 };
 
 macro_rules! faults {
     ($($group:ident: $($name:ident)*;)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Fault {
             $($($name,)*)*
         }
@@ -101,8 +101,8 @@ impl Sim {
             .filter(|_| self.agenda.percent(75))
             .unwrap_or_else(|| self.agenda.rng.usize(..self.world.vms.len()));
         if self.inflict(fault, vm).is_some() {
-            tell!(self.agenda, "* {fault:?}, near {}", self.world.vms[vm].id);
-            self.agenda.coverage.count(Sight::Fault(fault));
+            emit!(self.agenda, "* {fault:?}, near {}", self.world.vms[vm].id);
+            self.agenda.coverage.count(CoveragePoint::Fault(fault));
         } else {
             self.storm.lurking = Some(fault);
         }

@@ -9,11 +9,11 @@ use decant_core::{
 
 use super::Fault;
 use crate::{
-    agenda::{NEVER, SECOND, tell, timestamp},
+    agenda::{NEVER, SECOND, emit, timestamp},
     agents::{self, Peer},
     decider::Event,
     sim::Sim,
-    terms::Terms,
+    terms::PlainPolicy,
     world::{Run, Vmim},
 };
 
@@ -29,8 +29,8 @@ impl Sim {
             Fault::Resume => return self.control(it.infra, OrderKind::Resume),
             _ => {
                 let guest = &mut self.world.guests[it.guest];
-                guest.terms = Terms::random(&mut self.agenda);
-                tell!(self.agenda, "{} has {:?}", guest.id, guest.terms);
+                guest.terms = PlainPolicy::random(&mut self.agenda);
+                emit!(self.agenda, "{} has {:?}", guest.id, guest.terms);
                 let policies = self.policies();
                 self.broadcast(1, || Event::Policies(policies.clone()));
                 return Some(());
@@ -55,7 +55,7 @@ impl Sim {
         let (term, order) = (self.leader()?, self.new_order(kind));
         self.terms[term].core.as_mut()?.order(id, order).ok()?;
         self.checker.ordered(id, kind);
-        self.settle_soon(term);
+        self.reconcile_soon(term);
         Some(())
     }
 
@@ -194,7 +194,7 @@ impl Sim {
         });
         let name = world.vms[vm].node.clone()?;
         let (kind, serial) = (agenda.rng.u8(..6), agenda.serial());
-        tell!(agenda, "* forgery {kind} with {other}");
+        emit!(agenda, "* forgery {kind} with {other}");
         if kind == 0 {
             world.add_decoy(guest, format!("forged-{serial}").into(), &provider, agenda);
             return Some(());
@@ -258,7 +258,7 @@ impl Sim {
         let stuck =
             active.filter_map(|it| Some((it.id.clone(), self.checker.remedy(&self.world, it)?)));
         for (id, kind) in stuck.collect::<Vec<_>>() {
-            tell!(self.agenda, "an operator orders {kind} for {id}");
+            emit!(self.agenda, "an operator orders {kind} for {id}");
             self.order(&id, kind);
         }
     }

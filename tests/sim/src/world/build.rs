@@ -9,7 +9,7 @@ use decant_core::{
 use super::{Guest, Host, Infra, Naming, Run, Vm, World};
 use crate::{
     agenda::{Agenda, HOUR, timestamp},
-    terms::{INFRAS, Terms},
+    terms::{INFRAS, PlainPolicy},
 };
 
 impl World {
@@ -53,7 +53,7 @@ impl World {
         };
         self.guests.push(Guest {
             id: id.clone(),
-            terms: Terms::random(agenda),
+            terms: PlainPolicy::random(agenda),
             nodes: Default::default(),
             deletes_nodes: agenda.percent(15),
             forged: false,

@@ -3,7 +3,7 @@
 use decant_core::{NodeName, VmiUid, view};
 
 use super::{Change, Naming, Node, Vm, World};
-use crate::agenda::{Agenda, tell};
+use crate::agenda::{Agenda, emit};
 
 impl World {
     /// Changes a Node, if it exists.
@@ -45,7 +45,7 @@ impl World {
     pub(super) fn join(&mut self, vm: usize, uid: &VmiUid, agenda: &mut Agenda) {
         let it = &self.vms[vm];
         if it.rejoins && it.live().is_some_and(|vmi| vmi.uid == *uid) {
-            tell!(agenda, "the kubelet of {} is Ready", it.id);
+            emit!(agenda, "the kubelet of {} is Ready", it.id);
             self.register(vm, agenda);
         }
     }
@@ -95,7 +95,7 @@ impl World {
         if booted.is_some_and(|(node, vmi)| node.shown.boot_id == vmi.uid.as_str() && vmi.ready) {
             return;
         }
-        tell!(agenda, "the kubelet of {} is missed", it.id);
+        emit!(agenda, "the kubelet of {} is missed", it.id);
         if self.guests[guest].deletes_nodes {
             self.delete_node(guest, &name);
         } else {

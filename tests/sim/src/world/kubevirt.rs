@@ -3,7 +3,7 @@
 use decant_core::VmiUid;
 
 use super::{Change, Event, Run, Vmi, World};
-use crate::agenda::{Agenda, SECOND, tell};
+use crate::agenda::{Agenda, SECOND, emit};
 
 impl World {
     pub fn drain(&mut self, host: usize, agenda: &mut Agenda) {
@@ -69,7 +69,7 @@ impl World {
     /// Its VMIMs go with it.
     pub(super) fn terminated(&mut self, vm: usize, uid: &VmiUid, agenda: &mut Agenda) {
         if self.vms[vm].vmi.as_ref().is_some_and(|vmi| vmi.uid == *uid) {
-            tell!(agenda, "the VMI of {} is gone", self.vms[vm].id);
+            emit!(agenda, "the VMI of {} is gone", self.vms[vm].id);
             let gone = self.edit_vm(vm);
             (gone.vmi, gone.vmims) = (None, Vec::new());
             self.changed(Change::Vmims(vm));
@@ -122,7 +122,7 @@ impl World {
             && !it.disks_missing
             && let Some(host) = self.schedule(vm, agenda)
         {
-            tell!(agenda, "{} boots on {}", it.id, self.hosts[host].id);
+            emit!(agenda, "{} boots on {}", it.id, self.hosts[host].id);
             self.edit_vmi(vm, |vmi| (vmi.host, vmi.ready) = (Some(host), true));
             agenda.after(SECOND..60 * SECOND, Event::Join(vm, uid.clone()));
             self.fill_slots(agenda);

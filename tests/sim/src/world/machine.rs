@@ -3,7 +3,7 @@
 use decant_core::machine::{CapkEviction, Machine, Remediation};
 
 use super::{Change, Event, Naming, Vm, World};
-use crate::agenda::{Agenda, MINUTE, SECOND, tell, timestamp};
+use crate::agenda::{Agenda, MINUTE, SECOND, emit, timestamp};
 
 impl World {
     /// Changes the VM's Machine, if it has one.
@@ -25,7 +25,7 @@ impl World {
 
         let index = self.vms.len();
         let name = format!("{}r{index}", old.id.namespace);
-        tell!(agenda, "Machine {} gives way to {name}", old.id);
+        emit!(agenda, "Machine {} gives way to {name}", old.id);
         let mut new = Vm {
             labelled: true,
             node: Some(name.as_str().into()),

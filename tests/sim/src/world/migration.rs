@@ -1,7 +1,7 @@
-//! VMIMs: their admission, KubeVirt's slots, their fates and what deleting one does.
+//! VMIMs: their admission, KubeVirt's slots, their behaviour and what deleting one does.
 
 use super::{Change, Event, World};
-use crate::agenda::{Agenda, MINUTE, Ms, SECOND, tell};
+use crate::agenda::{Agenda, MINUTE, Ms, SECOND, emit};
 
 /// A VMIM's name and the time of its creation, which together serve as its UID.
 pub type VmimId = (String, Ms);
@@ -13,7 +13,7 @@ pub struct Vmim {
     pub stage: Stage,
     pub withdrawn: bool,
     pub ended: Option<Ms>,
-    fate: Fate,
+    behaviour: Behaviour,
     source: Option<usize>,
     target: Option<usize>,
 }
@@ -31,7 +31,7 @@ pub enum Stage {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum Behaviour {
     Succeeds,
     Slow,
     Fails,
@@ -57,23 +57,23 @@ impl Vmim {
 impl World {
     /// Admission is the caller's. A VMIM names its VMI by name alone.
     pub fn create_vmim(&mut self, vm: usize, name: String, agenda: &mut Agenda) {
-        let fate = match agenda.rng.u8(..100) {
-            _ if self.infras[self.vms[vm].infra].broken => Fate::Fails,
-            0..15 => Fate::Fails,
-            15..30 => Fate::Slow,
-            30..38 => Fate::NeverStarts,
-            38..45 => Fate::Hangs,
-            45..53 => Fate::PostCopy,
-            _ => Fate::Succeeds,
+        let behaviour = match agenda.rng.u8(..100) {
+            _ if self.infras[self.vms[vm].infra].broken => Behaviour::Fails,
+            0..15 => Behaviour::Fails,
+            15..30 => Behaviour::Slow,
+            30..38 => Behaviour::NeverStarts,
+            38..45 => Behaviour::Hangs,
+            45..53 => Behaviour::PostCopy,
+            _ => Behaviour::Succeeds,
         };
-        tell!(agenda, "VMIM {name} of {} exists", self.vms[vm].id);
+        emit!(agenda, "VMIM {name} of {} exists", self.vms[vm].id);
         self.vms[vm].vmims.push(Vmim {
             name,
             created: agenda.now,
             stage: Stage::Pending,
             withdrawn: false,
             ended: None,
-            fate,
+            behaviour,
             source: None,
             target: None,
         });
@@ -99,7 +99,9 @@ impl World {
     fn startable(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         self.vms.iter().enumerate().filter_map(|(index, vm)| {
             let pending = vm.vmims.iter().position(|vmim| {
-                vmim.stage == Stage::Pending && !vmim.withdrawn && vmim.fate != Fate::NeverStarts
+                vmim.stage == Stage::Pending
+                    && !vmim.withdrawn
+                    && vmim.behaviour != Behaviour::NeverStarts
             })?;
             let source = vm.live().filter(|vmi| vmi.ready)?.host?;
             let neighbours = self.vms.iter().filter(|other| other.infra == vm.infra);
@@ -118,15 +120,16 @@ impl World {
         let Some(vmim) = vmims.find(|vmim| vmim.name == name && !vmim.withdrawn) else {
             return;
         };
-        tell!(agenda, "VMIM {name} is deleted in {:?}", vmim.stage);
+        emit!(agenda, "VMIM {name} is deleted in {:?}", vmim.stage);
         vmim.withdrawn = true;
         let mut delay = 100;
-        if vmim.stage == Stage::Running && vmim.fate != Fate::PostCopy {
+        if vmim.stage == Stage::Running && vmim.behaviour != Behaviour::PostCopy {
             // The handler may finish anyway, and may be slow to hear of the abort.
-            vmim.fate = agenda.pick(&[Fate::Fails, Fate::Fails, Fate::Succeeds]);
+            vmim.behaviour =
+                agenda.pick(&[Behaviour::Fails, Behaviour::Fails, Behaviour::Succeeds]);
             delay = agenda.pick(&[100, 10 * SECOND, 3 * MINUTE]);
         }
-        if vmim.stage != Stage::Running || vmim.fate != Fate::PostCopy {
+        if vmim.stage != Stage::Running || vmim.behaviour != Behaviour::PostCopy {
             agenda.after(10..delay, Event::Advance(vm, name.to_owned(), vmim.stage));
         }
         self.changed(Change::Vmims(vm));
@@ -140,7 +143,7 @@ impl World {
         };
         let Vmim {
             withdrawn,
-            fate,
+            behaviour,
             target,
             ..
         } = it.vmims[index];
@@ -154,18 +157,18 @@ impl World {
             Stage::Moved => (Stage::Succeeded, None),
             _ if !it.is_up() || target.is_none() => (Stage::Failed, None),
             Stage::Pending | Stage::Scheduling if withdrawn => (Stage::Failed, None),
-            Stage::Pending | Stage::Scheduling => match fate {
-                Fate::Hangs => (Stage::Running, None),
-                Fate::Slow => (Stage::Running, Some(12 * MINUTE)),
+            Stage::Pending | Stage::Scheduling => match behaviour {
+                Behaviour::Hangs => (Stage::Running, None),
+                Behaviour::Slow => (Stage::Running, Some(12 * MINUTE)),
                 _ => (Stage::Running, Some(30 * SECOND)),
             },
-            Stage::Running if fate == Fate::Fails => (Stage::Failed, None),
-            Stage::Running if fate == Fate::PostCopy && !post_copy => {
+            Stage::Running if behaviour == Behaviour::Fails => (Stage::Failed, None),
+            Stage::Running if behaviour == Behaviour::PostCopy && !post_copy => {
                 (Stage::Running, Some(agenda.pick(&[MINUTE, 20 * MINUTE])))
             }
             Stage::Running => (Stage::Moved, Some(100)),
         };
-        tell!(agenda, "VMIM {name} of {} is {stage:?}", it.id);
+        emit!(agenda, "VMIM {name} of {} is {stage:?}", it.id);
         match (from, stage) {
             (Stage::Running, Stage::Running) => self.edit_vmi(vm, |vmi| vmi.post_copy = true),
             (_, Stage::Running) => self.edit_vmi(vm, |vmi| {

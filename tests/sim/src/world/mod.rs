@@ -18,7 +18,7 @@ use decant_core::{
 };
 
 pub use self::migration::{Stage, Vmim, VmimId};
-use crate::{agenda::Agenda, terms::Terms};
+use crate::{agenda::Agenda, terms::PlainPolicy};
 
 #[derive(Default)]
 pub struct World {
@@ -50,7 +50,7 @@ pub struct Host {
 
 pub struct Guest {
     pub id: GuestId,
-    pub terms: Terms,
+    pub terms: PlainPolicy,
     pub nodes: BTreeMap<NodeName, Node>,
     /// Its cloud provider deletes the Node of a VM that is down.
     pub deletes_nodes: bool,

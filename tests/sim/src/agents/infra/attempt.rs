@@ -11,7 +11,7 @@ use decant_core::{
 
 use super::{Event, Task};
 use crate::{
-    agenda::{Ms, SECOND, tell},
+    agenda::{Ms, SECOND, emit},
     agents::Peer,
     sim::Sim,
     world::{Run, Vmi},
@@ -42,7 +42,7 @@ enum Request {
     ClearMark,
 }
 
-enum Step {
+enum Decision {
     Report(Outcome),
     Call(Request),
 }
@@ -50,8 +50,8 @@ enum Step {
 impl Sim {
     pub(super) fn attempt(&mut self, vm: usize) {
         let (infra, now) = (self.world.vms[vm].infra, self.agenda.now);
-        self.slot(vm).busy = false;
-        let task = self.slot(vm).task.clone();
+        self.state(vm).busy = false;
+        let task = self.state(vm).task.clone();
         let Some(task) = task.filter(|_| !self.infras[infra].link.partial) else {
             return;
         };
@@ -63,40 +63,40 @@ impl Sim {
             VmIntent::Migrate => self.migrate(vm, command),
             intent => match (self.withdraw(vm, command), intent) {
                 (_, VmIntent::Restart { forced }) => self.restart(vm, command, *forced),
-                (_, VmIntent::Confirm) => Step::Report(match self.touchable(vm, command) {
+                (_, VmIntent::Confirm) => Decision::Report(match self.touchable(vm, command) {
                     None => Outcome::Refused,
-                    Some(_) if self.infras[infra].slots[&vm].memory.in_doubt_until > now => {
+                    Some(_) if self.infras[infra].vms[&vm].memory.in_doubt_until > now => {
                         Outcome::Retrying
                     }
                     Some(_) => Outcome::Done,
                 }),
-                (_, VmIntent::ClearMark { mark }) => match self.slot(vm).vmi() {
+                (_, VmIntent::ClearMark { mark }) => match self.state(vm).vmi() {
                     Some(vmi) if vmi.uid == command.vmi && vmi.mark.as_ref() == Some(mark) => {
                         if self.world.infras[infra].clears_marks {
-                            Step::Call(Request::ClearMark)
+                            Decision::Call(Request::ClearMark)
                         } else {
-                            Step::Report(Outcome::Refused)
+                            Decision::Report(Outcome::Refused)
                         }
                     }
-                    _ => Step::Report(Outcome::Done),
+                    _ => Decision::Report(Outcome::Done),
                 },
-                (withdrawal, _) => Step::Report(withdrawal),
+                (withdrawal, _) => Decision::Report(withdrawal),
             },
         };
         let request = match step {
-            Step::Report(outcome) => return self.report_vm(vm, outcome),
-            Step::Call(request) => request,
+            Decision::Report(outcome) => return self.report_vm(vm, outcome),
+            Decision::Call(request) => request,
         };
         let answered = !self.call_fails(Peer::Infra(infra));
         let lands = self
             .agenda
             .within(1..if answered { 50 } else { CALL_TIMEOUT });
         if let Request::DeleteVmi { .. } = request {
-            let memory = &mut self.slot(vm).memory;
+            let memory = &mut self.state(vm).memory;
             memory.in_doubt_until = memory.in_doubt_until.max(lands + 1);
         }
         if answered {
-            self.slot(vm).busy = true;
+            self.state(vm).busy = true;
         } else {
             self.agenda.count("call unanswered");
             self.report_vm(vm, Outcome::Retrying);
@@ -121,33 +121,33 @@ impl Sim {
         self.in_place(vm, command).filter(|vmi| !vmi.post_copy)
     }
 
-    fn migrate(&mut self, vm: usize, command: &VmCommand) -> Step {
+    fn migrate(&mut self, vm: usize, command: &VmCommand) -> Decision {
         let Some(name) = &command.migration else {
-            return Step::Report(Outcome::Refused);
+            return Decision::Report(Outcome::Refused);
         };
         let exists = self.world.vms[vm].vmims.iter().any(|it| it.name == *name);
         let in_place = self.in_place(vm, command).is_some();
-        let slot = self.slot(vm);
-        if slot.vmims.iter().any(|vmim| vmim.name == *name) {
-            slot.memory.created = Some(name.clone());
-            if slot.vmi().is_some_and(|vmi| vmi.uid != command.vmi) {
+        let state = self.state(vm);
+        if state.vmims.iter().any(|vmim| vmim.name == *name) {
+            state.memory.created = Some(name.clone());
+            if state.vmi().is_some_and(|vmi| vmi.uid != command.vmi) {
                 self.withdraw(vm, command);
             }
-            return Step::Report(Outcome::Done);
+            return Decision::Report(Outcome::Done);
         }
-        let due = slot.vmi().is_some_and(|vmi| {
+        let due = state.vmi().is_some_and(|vmi| {
             (&vmi.uid, vmi.host.as_ref()) == (&command.vmi, Some(&command.host))
                 && !vmi.terminating
                 && vmi.mark.is_some()
         });
-        let created = slot.memory.created.as_ref() == Some(name);
-        Step::Report(match () {
+        let created = state.memory.created.as_ref() == Some(name);
+        Decision::Report(match () {
             () if !due => Outcome::Working,
-            () if slot.memory.refused.as_ref() == Some(name) => Outcome::Refused,
+            () if state.memory.refused.as_ref() == Some(name) => Outcome::Refused,
             () if created && exists => Outcome::Done,
             () if created && in_place => Outcome::Refused,
-            () if created || slot.vmims.iter().any(|it| !it.is_finished()) => Outcome::Working,
-            () => return Step::Call(Request::CreateVmim(name.clone())),
+            () if created || state.vmims.iter().any(|it| !it.is_finished()) => Outcome::Working,
+            () => return Decision::Call(Request::CreateVmim(name.clone())),
         })
     }
 
@@ -167,36 +167,38 @@ impl Sim {
         Outcome::Done
     }
 
-    fn restart(&mut self, vm: usize, command: &VmCommand, forced: bool) -> Step {
-        let slot = self.slot(vm);
-        let wanted = (slot.seen.iter()).any(|seen| seen.vm.owner == Owner::Active);
-        match slot.vmi() {
+    fn restart(&mut self, vm: usize, command: &VmCommand, forced: bool) -> Decision {
+        let state = self.state(vm);
+        let wanted = (state.seen.iter()).any(|seen| seen.vm.owner == Owner::Active);
+        match state.vmi() {
             Some(vmi) if vmi.uid != command.vmi => {
-                slot.memory.replaced = Some(command.vmi.clone());
-                Step::Report(Outcome::Done)
+                state.memory.replaced = Some(command.vmi.clone());
+                Decision::Report(Outcome::Done)
             }
-            Some(vmi) if vmi.terminating => Step::Report(Outcome::Working),
+            Some(vmi) if vmi.terminating => Decision::Report(Outcome::Working),
             Some(_) => {
                 let it = &self.world.vms[vm];
                 let comes_back = forced || (it.is_wanted() && !it.disks_missing);
                 match self.touchable(vm, command) {
                     Some(vmi) if vmi.mark.is_some() && comes_back => {
                         let version = vmi.version;
-                        Step::Call(Request::DeleteVmi { version })
+                        Decision::Call(Request::DeleteVmi { version })
                     }
                     _ if it.live().is_some_and(|vmi| vmi.uid == command.vmi) => {
-                        Step::Report(Outcome::Refused)
+                        Decision::Report(Outcome::Refused)
                     }
-                    _ => Step::Report(Outcome::Working),
+                    _ => Decision::Report(Outcome::Working),
                 }
             }
-            None if slot.memory.replaced.as_ref() == Some(&command.vmi) => {
-                Step::Report(Outcome::Done)
+            None if state.memory.replaced.as_ref() == Some(&command.vmi) => {
+                Decision::Report(Outcome::Done)
             }
             None => match &self.world.vms[vm] {
-                it if !wanted || !it.is_wanted() => Step::Report(Outcome::Refused),
-                it if it.run == Run::Manual && !it.start_requested => Step::Call(Request::Start),
-                _ => Step::Report(Outcome::Working),
+                it if !wanted || !it.is_wanted() => Decision::Report(Outcome::Refused),
+                it if it.run == Run::Manual && !it.start_requested => {
+                    Decision::Call(Request::Start)
+                }
+                _ => Decision::Report(Outcome::Working),
             },
         }
     }
@@ -208,7 +210,7 @@ impl Sim {
             Request::DeleteVmi { version } => {
                 let same = |vmi: &Vmi| vmi.uid == task.command.vmi && vmi.version == version;
                 if it.live().is_some_and(same) {
-                    tell!(self.agenda, "Decant deletes the VMI of {}", it.id);
+                    emit!(self.agenda, "Decant deletes the VMI of {}", it.id);
                     self.agenda.count("VMI deleted");
                     let evacuation = task.evacuation.as_ref();
                     self.checker.deleting_vmi(&self.world, vm, evacuation);
@@ -225,7 +227,7 @@ impl Sim {
                 let mark = it.vmi.as_ref().and_then(|vmi| vmi.mark);
                 let mark = mark.map(|host| self.world.hosts[host].id.name.clone());
                 if mark.is_some_and(|mark| task.command.intent == VmIntent::ClearMark { mark }) {
-                    tell!(self.agenda, "Decant clears the mark of {}", it.id);
+                    emit!(self.agenda, "Decant clears the mark of {}", it.id);
                     self.agenda.count("mark cleared");
                     self.world.clear_mark(vm, &mut self.agenda);
                 }
@@ -235,9 +237,9 @@ impl Sim {
         if !call.answered {
             return;
         }
-        let slot = self.slot(vm);
-        slot.busy = false;
-        let current = slot
+        let state = self.state(vm);
+        state.busy = false;
+        let current = state
             .task
             .as_ref()
             .map(|task| (task.generation, &task.command));
@@ -265,7 +267,7 @@ impl Sim {
             self.world.create_vmim(vm, name.clone(), &mut self.agenda);
             Outcome::Done
         };
-        let memory = &mut self.slot(vm).memory;
+        let memory = &mut self.state(vm).memory;
         match outcome {
             Outcome::Done if answered => memory.created = Some(name),
             Outcome::Refused if answered => memory.refused = Some(name),
@@ -280,7 +282,7 @@ impl Sim {
             let wake = (infra, Event::Wake(vm));
             self.agenda.after(SECOND..10 * SECOND, wake);
         }
-        if let Some(task) = &mut self.slot(vm).task
+        if let Some(task) = &mut self.state(vm).task
             && task.reported.replace(outcome) != Some(outcome)
         {
             let report = Report {

@@ -14,7 +14,7 @@ use decant_core::{
 use self::attempt::{Call, Memory};
 use super::{Link, Peer};
 use crate::{
-    agenda::{Lane, Ms, SECOND, timestamp},
+    agenda::{DelayQueue, Ms, SECOND, timestamp},
     sim::Sim,
     world::{Change, Naming, Run, Stage, Vmim, VmimId, World},
 };
@@ -23,14 +23,14 @@ use crate::{
 pub struct Agent {
     pub link: Link,
     /// Of VMs and VMIs, of VMIMs, and of hosts.
-    pub watches: [Lane; 3],
+    pub watches: [DelayQueue; 3],
     hosts: BTreeMap<HostName, bool>,
-    slots: BTreeMap<usize, Slot>,
+    vms: BTreeMap<usize, VmState>,
 }
 
 /// All about one VM.
 #[derive(Default)]
-struct Slot {
+struct VmState {
     seen: Option<Seen>,
     vmims: Vec<Vmim>,
     /// Its way back has been looked at since it was marked.
@@ -69,28 +69,28 @@ impl Agent {
     pub fn new(world: &World, infra: usize) -> Self {
         let hosts = world.hosts.iter().filter(|host| host.infra == infra);
         let hosts = hosts.filter(|_| world.infras[infra].shows_hosts);
-        let slot = |vm: usize| Slot {
+        let state = |vm: usize| VmState {
             seen: see(world, vm),
             vmims: world.vms[vm].vmims.clone(),
             checked: true,
-            ..Slot::default()
+            ..VmState::default()
         };
         let vms = (0..world.vms.len()).filter(|&vm| world.vms[vm].infra == infra);
         Self {
             hosts: hosts.map(|it| (it.id.name.clone(), it.cordoned)).collect(),
-            slots: vms.map(|vm| (vm, slot(vm))).collect(),
+            vms: vms.map(|vm| (vm, state(vm))).collect(),
             ..Self::default()
         }
     }
 
     pub fn drop_commands(&mut self) {
-        self.slots.values_mut().for_each(|slot| slot.task = None);
+        self.vms.values_mut().for_each(|state| state.task = None);
     }
 
     /// Its process dies. Returns when its last call has ended, before which no other starts.
     pub fn forget(&mut self) -> Ms {
-        let memories = self.slots.values_mut();
-        let memories = memories.map(|slot| std::mem::take(&mut slot.memory));
+        let memories = self.vms.values_mut();
+        let memories = memories.map(|state| std::mem::take(&mut state.memory));
         memories.map(|it| it.in_doubt_until).max().unwrap_or(0)
     }
 }
@@ -151,7 +151,7 @@ fn see(world: &World, vm: usize) -> Option<Seen> {
     })
 }
 
-impl Slot {
+impl VmState {
     fn vmi(&self) -> Option<&view::Vmi> {
         self.seen.as_ref()?.vm.vmi.as_ref()
     }
@@ -199,23 +199,23 @@ impl Sim {
         let agent = &mut self.infras[infra];
         let vm = match event {
             Event::Vm(vm, seen) => {
-                let slot = agent.slots.entry(vm).or_default();
-                let marked = |slot: &Slot| slot.vmi().is_some_and(|vmi| vmi.mark.is_some());
-                let was_marked = marked(slot);
-                slot.seen = seen;
-                if !was_marked && marked(slot) && self.agenda.percent(20) {
-                    slot.checked = false;
+                let state = agent.vms.entry(vm).or_default();
+                let marked = |state: &VmState| state.vmi().is_some_and(|vmi| vmi.mark.is_some());
+                let was_marked = marked(state);
+                state.seen = seen;
+                if !was_marked && marked(state) && self.agenda.percent(20) {
+                    state.checked = false;
                     let checked = (infra, Event::Checked(vm));
                     self.agenda.after(1..3 * SECOND, checked);
                 }
                 vm
             }
             Event::Vmims(vm, vmims) => {
-                agent.slots.entry(vm).or_default().vmims = vmims;
+                agent.vms.entry(vm).or_default().vmims = vmims;
                 vm
             }
             Event::Checked(vm) => {
-                self.slot(vm).checked = true;
+                self.state(vm).checked = true;
                 vm
             }
             Event::Host(name, cordoned) => {
@@ -231,7 +231,7 @@ impl Sim {
             Event::Call(vm, call) => return self.call(vm, call),
         };
         let update = InfraUpdate {
-            vms: vec![(self.world.vms[vm].id.clone(), self.slot(vm).describe())],
+            vms: vec![(self.world.vms[vm].id.clone(), self.state(vm).describe())],
             ..InfraUpdate::default()
         };
         self.send_infra_update(infra, update);
@@ -246,14 +246,14 @@ impl Sim {
     pub(super) fn send_infra_snapshot(&mut self, infra: usize) {
         let (agent, it) = (&self.infras[infra], &self.world.infras[infra]);
         let hosts = agent.hosts.iter();
-        let vms = agent.slots.iter().filter(|(_, slot)| slot.seen.is_some());
+        let vms = agent.vms.iter().filter(|(_, state)| state.seen.is_some());
         let update = InfraUpdate {
             limits: Some(it.limits),
             hosts: hosts.map(|(name, is)| (name.clone(), Some(*is))).collect(),
-            vms: (vms.map(|(&vm, slot)| (self.world.vms[vm].id.clone(), slot.describe())))
+            vms: (vms.map(|(&vm, state)| (self.world.vms[vm].id.clone(), state.describe())))
                 .collect(),
         };
-        let vms: Vec<_> = agent.slots.keys().copied().collect();
+        let vms: Vec<_> = agent.vms.keys().copied().collect();
         let snapshot = Input::InfraSnapshot(it.name.clone(), update);
         self.send_up(Peer::Infra(infra), snapshot);
         vms.into_iter().for_each(|vm| self.wake_vm(vm));
@@ -266,7 +266,7 @@ impl Sim {
         let Some(vm) = self.world.find_vm(id) else {
             return;
         };
-        self.slot(vm).task = dispatch.command.and_then(|it| match it.action {
+        self.state(vm).task = dispatch.command.and_then(|it| match it.action {
             Action::Vm(command) => Some(Task {
                 generation: dispatch.generation,
                 evacuation: it.evacuation,
@@ -278,14 +278,14 @@ impl Sim {
         self.wake_vm(vm);
     }
 
-    fn slot(&mut self, vm: usize) -> &mut Slot {
+    fn state(&mut self, vm: usize) -> &mut VmState {
         let infra = self.world.vms[vm].infra;
-        self.infras[infra].slots.entry(vm).or_default()
+        self.infras[infra].vms.entry(vm).or_default()
     }
 
     fn wake_vm(&mut self, vm: usize) {
-        let slot = self.slot(vm);
-        if slot.task.is_some() && !std::mem::replace(&mut slot.busy, true) {
+        let state = self.state(vm);
+        if state.task.is_some() && !std::mem::replace(&mut state.busy, true) {
             let attempt = (self.world.vms[vm].infra, Event::Attempt(vm));
             self.agenda.after(1..30, attempt);
         }

@@ -1,4 +1,4 @@
-//! One line for each thing that the core hears or says.
+//! One line for each thing that goes into the core or comes out.
 
 use decant_core::{
     Input, Written,
@@ -54,7 +54,7 @@ pub fn dispatch(dispatch: &Dispatch) -> String {
     )
 }
 
-/// `None` for what the story has told already.
+/// `None` for what the trace shows already.
 pub fn input(input: &Input) -> Option<String> {
     Some(match input {
         Input::Policies(_) | Input::Written(_, Written::Stored) => return None,
