@@ -287,7 +287,7 @@ impl Guest {
         );
     }
 
-    async fn asked(&mut self, Question { id, subject }: Question) {
+    async fn asked(&mut self, Question { id, subject, .. }: Question) {
         let answer = move |result: Result<v1::DrainProgress, String>| {
             let result = Some(result.map_or_else(answer::Result::Error, answer::Result::Drain));
             Message::Answer(Answer { id, result })

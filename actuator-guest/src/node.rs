@@ -253,6 +253,7 @@ impl From<Wire> for Node {
                 cordon: annotations.get(MARK).map(|json| Mark::read(json)),
                 held: annotations.contains_key(HOLD) || labels.contains_key(HOLD),
                 announced: notice.is_some(),
+                ..Default::default()
             },
             unreachable: ready == Some("Unknown"),
             volumes: volumes

@@ -90,6 +90,7 @@ pub fn drain(said: &str) -> DrainProgress {
             pod: "shop/scratch".into(),
             cause: "NoController".into(),
         }],
+        ..Default::default()
     }
 }
 

@@ -195,6 +195,7 @@ impl Drain {
             blockers: blockers.take(LIST_LIMIT).collect(),
             pods_lost: self.notes.pods_lost,
             lost: self.notes.lost.clone(),
+            ..Default::default()
         }
     }
 

@@ -104,7 +104,7 @@ impl Rig {
             host: "h1".into(),
             migration: migration.into(),
             mark: "h1".into(),
-            forced: false,
+            ..Default::default()
         };
         let command = Command {
             action: Some(Action::Vm(action)),

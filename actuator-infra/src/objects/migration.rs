@@ -44,6 +44,7 @@ impl Migration {
             withdrawn: self.withdrawn,
             message: message.clone(),
             end_time: self.end.map(decant_proto::timestamp),
+            ..Default::default()
         }
     }
 }

@@ -159,6 +159,7 @@ impl From<Object> for Vmi {
             addresses: status.addresses(),
             host: status.node_name,
             mark: status.evacuation_node_name,
+            ..Default::default()
         };
         let migration = migration.unwrap_or_default();
         let owner = metadata

@@ -101,6 +101,7 @@ impl Entry {
                 .map(|(name, m)| m.describe(name, vmi))
                 .collect(),
             way_back: self.way_back.as_deref().cloned(),
+            ..Default::default()
         })
     }
 }

@@ -200,6 +200,7 @@ impl View {
             .map(|(name, host)| v1::Host {
                 name: name.clone(),
                 cordoned: host.cordoned,
+                ..Default::default()
             })
             .collect()
     }
@@ -316,6 +317,7 @@ impl View {
                 Some(cordoned) => self.update.hosts.push(v1::Host {
                     name: name.clone(),
                     cordoned,
+                    ..Default::default()
                 }),
                 None => self.update.removed_hosts.push(name.clone()),
             }

@@ -47,6 +47,7 @@ pub fn check(subject: &Subject, hosts: Option<&Hosts>, storage: &impl Storage) -
         pinned: pinned.unwrap_or_default(),
         needs_new_machine: needs_new_machine(vm, subject.vmi).unwrap_or_default(),
         disk_problems: disk_problems(key, vm, storage),
+        ..Default::default()
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use decant_core::plan::{self, PlannedAction};
+use decant_core::{
+    HostId,
+    plan::{self, PlannedAction},
+};
 use decant_proto::v1::{self as pb, answer, question};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
@@ -46,12 +49,12 @@ pub async fn plan(
             .flat_map(|host| core.host(host).other_vms)
             .map(outbound::vm_name)
             .collect();
-        Ok((core.subjects(&hosts), others))
+        Ok((core.subjects(&hosts), others, hosts))
     };
-    let (subjects, other_vms) = mailbox.ask(look).await??;
+    let (subjects, other_vms, hosts) = mailbox.ask(look).await??;
     let until = Instant::now() + ANSWER_WAIT;
     let subjects = stream::iter(subjects)
-        .map(|subject| inquire(&mailbox, subject, until))
+        .map(|subject| inquire(&mailbox, subject, &hosts, until))
         .buffer_unordered(QUESTIONS_AT_ONCE)
         .collect()
         .await;
@@ -76,10 +79,15 @@ pub async fn plan(
     })
 }
 
-async fn inquire(mailbox: &Mailbox, mut subject: plan::Subject, until: Instant) -> plan::Subject {
-    let ask = async |agent: Subject, about: question::Subject| {
+async fn inquire(
+    mailbox: &Mailbox,
+    mut subject: plan::Subject,
+    hosts: &BTreeSet<HostId>,
+    until: Instant,
+) -> plan::Subject {
+    let ask = async |agent: Subject, about: question::Subject, leaving: Vec<String>| {
         let answer = mailbox
-            .ask(|leader| leader.question(agent, about))
+            .ask(|leader| leader.question(agent, about, leaving))
             .await
             .map_err(|status| status.message().to_owned())?;
         match timeout_at(until, answer).await {
@@ -89,9 +97,11 @@ async fn inquire(mailbox: &Mailbox, mut subject: plan::Subject, until: Instant) 
         }
     };
     let preflight = async {
+        let leaving = hosts.iter().filter(|host| host.infra == subject.vm.infra);
         match ask(
             Subject::Infra(subject.vm.infra.clone()),
             question::Subject::WayBack(outbound::vm_name(&subject.vm)),
+            leaving.map(|host| host.name.to_string()).collect(),
         )
         .await?
         {
@@ -106,6 +116,7 @@ async fn inquire(mailbox: &Mailbox, mut subject: plan::Subject, until: Instant) 
         match ask(
             Subject::Guest(subject.guest.clone()),
             question::Subject::Drain(node.to_string()),
+            Vec::new(),
         )
         .await?
         {

@@ -232,6 +232,7 @@ impl Leader {
         &mut self,
         subject: Subject,
         about: pb::question::Subject,
+        leaving: Vec<String>,
     ) -> oneshot::Receiver<pb::answer::Result> {
         let (waiting, answer) = oneshot::channel();
         self.agents
@@ -245,6 +246,7 @@ impl Leader {
                 Message::Question(pb::Question {
                     id,
                     subject: Some(about),
+                    leaving,
                 }),
             );
             self.agents.questions.insert(id, (subject, waiting));

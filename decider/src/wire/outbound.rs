@@ -59,6 +59,7 @@ fn vm_command(id: &VmId, command: VmCommand) -> pb::VmCommand {
         migration: command.migration.unwrap_or_default(),
         mark: text(mark.as_ref()),
         forced,
+        ..Default::default()
     }
 }
 
@@ -177,6 +178,7 @@ fn progress(drain: &DrainProgress) -> pb::DrainProgress {
                 cause: lost.cause,
             })
             .collect(),
+        ..Default::default()
     }
 }
 

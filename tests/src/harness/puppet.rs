@@ -161,7 +161,11 @@ impl Puppet {
             Some(question::Subject::Drain(node.into())),
         );
         self.script.change(guest, |heard| {
-            heard.send(Down::Question(Question { id, subject }))
+            heard.send(Down::Question(Question {
+                id,
+                subject,
+                ..Question::default()
+            }))
         });
         let find = |heard: &Heard| heard.answers.iter().find(|a| a.id == id)?.result.clone();
         find(&self.until(guest, |heard| find(heard).is_some()).await?).context("no answer")
