@@ -1,8 +1,6 @@
 //! The one loop that owns the view and the commands. It passes each change on as it comes, and
 //! waits for nothing but the link.
 
-use std::collections::HashSet;
-
 use decant_proto::v1::{Command, Outcome, Report, command::Action};
 use decant_runtime::{
     http::Metrics,
@@ -15,20 +13,19 @@ use tokio::sync::mpsc;
 
 use crate::{
     api::Api,
+    background::Background,
     command::Commands,
-    errands::Errands,
     feed::{Change, Changes},
-    service::Inquiry,
-    view::{self, News, View},
+    service::StateRequest,
+    view::{self, Delta, View},
 };
 
 pub struct Agent {
     view: View,
     commands: Commands,
-    errands: Errands,
+    background: Background,
     session: Option<Session>,
-    /// The limitations that have been logged.
-    said: HashSet<String>,
+    logged_limitations: Vec<String>,
     gauges: Gauges,
 }
 
@@ -45,9 +42,9 @@ impl Agent {
         Self {
             view,
             commands: Commands::new(api.clone()),
-            errands: Errands::new(api, client),
+            background: Background::new(api, client),
             session: None,
-            said: HashSet::new(),
+            logged_limitations: Vec::new(),
             gauges: Gauges {
                 vms: gauge("infra_vms", "VMs in view, Decant's or not"),
                 commands: gauge("infra_commands", "VMs that have a command"),
@@ -60,21 +57,22 @@ impl Agent {
         mut self,
         mut link: Link,
         mut changes: Changes,
-        mut inquiries: mpsc::Receiver<Inquiry>,
+        mut requests: mpsc::Receiver<StateRequest>,
     ) {
         loop {
             tokio::select! {
                 // The link first, so that a withdrawal never waits behind a burst of changes.
                 biased;
-                event = link.next() => self.hear(event).await,
+                event = link.next() => self.on_event(event).await,
                 report = self.commands.next() => {
                     if let Some(report) = report {
                         self.send(Message::Report(report)).await;
                     }
                 }
-                Some(inquiry) = inquiries.recv() => inquiry.answer(&self.view, &self.commands),
+                Some(request) = requests.recv() => request.answer(&self.view, &self.commands),
                 Some(change) = changes.next() => {
-                    // Its run strategy and requests matter to a command, and not to the decider.
+                    // A new run strategy or start request makes no update for the decider, so
+                    // `publish` would not wake the command that waits for it.
                     if let Change::Vm(key, _) = &change {
                         self.commands.wake(key);
                     }
@@ -91,28 +89,29 @@ impl Agent {
         }
     }
 
-    async fn hear(&mut self, event: Event) {
+    async fn on_event(&mut self, event: Event) {
         match event {
             Event::Connected(session) => {
                 self.session = Some(session);
-                self.view.overhaul();
+                self.view.request_snapshot();
             }
             Event::Disconnected => {
                 self.session = None;
                 self.commands.clear();
                 self.view.clear_commands();
             }
-            Event::Command(command) => self.obey(command).await,
+            Event::Command(command) => self.on_command(command).await,
             Event::Question(question) => {
                 if let Some(session) = &self.session {
-                    self.errands.answer(question, &self.view, session.clone());
+                    self.background
+                        .answer(question, &self.view, session.clone());
                 }
             }
-            Event::VmEvent(event) => self.errands.record(event, &self.view),
+            Event::VmEvent(event) => self.background.record(event, &self.view),
         }
     }
 
-    async fn obey(&mut self, command: Command) {
+    async fn on_command(&mut self, command: Command) {
         let (namespace, name) = command.key.split_once('/').unwrap_or_default();
         let key = Key {
             namespace: namespace.into(),
@@ -141,12 +140,14 @@ impl Agent {
 
     /// Tells the decider what has changed before any report that follows from it.
     async fn publish(&mut self) {
-        let Some(news) = self.view.news() else { return };
-        if !matches!(&news, News::Update(update) if update.cluster.is_none()) {
-            self.mention_limitations();
+        let Some(delta) = self.view.take_delta() else {
+            return;
+        };
+        if !matches!(&delta, Delta::Update(update) if update.cluster.is_none()) {
+            self.log_limitations();
         }
-        match (news, &self.session) {
-            (News::Update(update), _) => {
+        match (delta, &self.session) {
+            (Delta::Update(update), _) => {
                 let names = update
                     .vms
                     .iter()
@@ -155,11 +156,11 @@ impl Agent {
                 names.for_each(|name| self.commands.wake(&view::key(name.clone())));
                 self.send(Message::Infra(update)).await;
             }
-            (News::Partial(reason), Some(session)) => {
+            (Delta::Partial(reason), Some(session)) => {
                 self.commands.pause();
                 let _ = session.partial(&reason).await;
             }
-            (News::Snapshot, Some(session)) => {
+            (Delta::Snapshot, Some(session)) => {
                 let _ = session
                     .snapshot(self.view.snapshot().map(Message::Infra))
                     .await;
@@ -169,12 +170,15 @@ impl Agent {
         }
     }
 
-    fn mention_limitations(&mut self) {
-        for line in &self.view.cluster().limitations {
-            if self.said.insert(line.clone()) {
-                tracing::info!("{line}");
-            }
+    fn log_limitations(&mut self) {
+        let lines = &self.view.cluster().limitations;
+        for line in lines
+            .iter()
+            .filter(|line| !self.logged_limitations.contains(line))
+        {
+            tracing::info!("{line}");
         }
+        self.logged_limitations.clone_from(lines);
     }
 
     /// A session that has closed is followed by `Disconnected`, so its errors need no handling.

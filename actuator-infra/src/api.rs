@@ -21,7 +21,7 @@ use tracing::{Instrument, field::Empty};
 use crate::{
     feed::Kind,
     objects::{Claim, Vm, Vmi},
-    way_back::{Lookup, Reads, Storage},
+    preflight::{Lookup, Reads, Storage},
 };
 
 const SUBRESOURCES: &str = "subresources.kubevirt.io/v1";
@@ -115,7 +115,7 @@ impl Api {
         }
     }
 
-    /// Reads all the storage that a VM's way back depends on.
+    /// Reads all the storage that a VM's preflight depends on.
     pub async fn storage(&self, key: &Key, vm: &Vm) -> Result<Reads, Failure> {
         let mut reads = Reads::default();
         for disk in &vm.disks {

@@ -1,17 +1,17 @@
 //! Reports an infra cluster's VMs to the decider, and migrates or restarts them at its command.
 //!
-//! [`feed`] watches, [`view`] turns what it hears into observations, [`command`] makes the calls,
+//! [`feed`] watches, [`view`] turns their changes into observations, [`command`] makes the calls,
 //! and [`agent`] joins them to the link. Nothing is kept on disk.
 
 mod agent;
 mod api;
+mod background;
 mod command;
-mod errands;
 mod feed;
 mod objects;
+mod preflight;
 mod service;
 mod view;
-mod way_back;
 
 use std::process::ExitCode;
 
@@ -91,7 +91,7 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
         per_host: flags.migrations_per_host,
     };
     let link = dialer.link(link::Subject::Infra(flags.infra.clone()));
-    let (service, inquiries) = service::Service::new(flags.infra, link.state());
+    let (service, requests) = service::Service::new(flags.infra, link.state());
     let routes = Routes::new(InfraActuatorServiceServer::new(service));
     grpc::Server::new(routes, RULES, security)
         .start(listener, &process)
@@ -99,7 +99,7 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
 
     let agent = agent::Agent::new(View::new(sources, limits), client, &process.metrics);
     // As a task, a mark passes from the watch to the link without a change of thread.
-    let work = agent.run(link, changes, inquiries);
+    let work = agent.run(link, changes, requests);
     tokio::spawn(process.shutdown.clone().run_until_cancelled_owned(work)).await?;
     Ok(())
 }

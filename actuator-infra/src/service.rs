@@ -20,12 +20,12 @@ const QUEUE: usize = 8;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A call that waits for the agent, which owns the state.
-pub struct Inquiry {
+pub struct StateRequest {
     request: GetInfraStateRequest,
     reply: oneshot::Sender<GetInfraStateResponse>,
 }
 
-impl Inquiry {
+impl StateRequest {
     pub fn answer(self, view: &View, commands: &Commands) {
         let GetInfraStateRequest { host, namespace } = self.request;
         let wanted = |key: &Key, entry: &Entry| {
@@ -53,17 +53,20 @@ impl Inquiry {
 pub struct Service {
     infra: String,
     link: watch::Receiver<LinkState>,
-    inquiries: mpsc::Sender<Inquiry>,
+    requests: mpsc::Sender<StateRequest>,
 }
 
 impl Service {
-    pub fn new(infra: String, link: watch::Receiver<LinkState>) -> (Self, mpsc::Receiver<Inquiry>) {
-        let (inquiries, receiver) = mpsc::channel(QUEUE);
+    pub fn new(
+        infra: String,
+        link: watch::Receiver<LinkState>,
+    ) -> (Self, mpsc::Receiver<StateRequest>) {
+        let (requests, receiver) = mpsc::channel(QUEUE);
         (
             Self {
                 infra,
                 link,
-                inquiries,
+                requests,
             },
             receiver,
         )
@@ -78,8 +81,8 @@ impl InfraActuatorService for Service {
     ) -> Result<Response<GetInfraStateResponse>, Status> {
         let (reply, answer) = oneshot::channel();
         let ask = async {
-            self.inquiries
-                .send(Inquiry {
+            self.requests
+                .send(StateRequest {
                     request: request.into_inner(),
                     reply,
                 })

@@ -1,21 +1,22 @@
 //! One attempt to make a command true. It looks at how things stand, so it may be repeated at will.
 
+use decant_guards::vm::{self as guards, Migrate, Objection, Restart, Start};
 use decant_proto::v1::{Outcome, VmCommand, VmIntent};
 use decant_runtime::k8s::{self, Key};
 use tokio::time::Instant;
 
-use super::guards::{self, Refusal};
+use super::create_error::CreateError;
 use crate::{
     api::{Api, Failure},
     feed::Kind,
     objects::{Migration, Vm, Vmi},
-    view::Entry,
-    way_back::Reads,
+    preflight::{self, Reads},
+    view::{self, Entry},
 };
 
 /// What only this process knows about a VM. It outlasts commands and sessions.
-#[derive(Clone, Debug, Default)]
-pub struct Memory {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
     /// The VMIM that has existed. It is never made again.
     created: Option<String>,
     /// The VMIM that KubeVirt refused for good, and its words.
@@ -46,12 +47,12 @@ impl Verdict {
         }
     }
 
-    fn refused(why: impl Into<String>) -> Self {
-        Self::new(Outcome::Refused, why.into())
+    fn refused(why: impl ToString) -> Self {
+        Self::new(Outcome::Refused, why.to_string())
     }
 
-    fn retrying(why: impl Into<String>) -> Self {
-        Self::new(Outcome::Retrying, why.into()).again()
+    fn retrying(why: impl ToString) -> Self {
+        Self::new(Outcome::Retrying, why.to_string()).again()
     }
 
     fn again(self) -> Self {
@@ -68,19 +69,19 @@ pub struct Attempt {
     pub command: VmCommand,
     /// What the watches showed when the attempt began.
     pub seen: Entry,
-    pub memory: Memory,
+    pub history: History,
 }
 
-type Step = Result<Verdict, Failure>;
+type Attempted = Result<Verdict, Failure>;
 
 impl Attempt {
     pub async fn run(&mut self) -> Verdict {
-        self.step()
+        self.try_run()
             .await
             .unwrap_or_else(|failure| Verdict::retrying(failure.message()))
     }
 
-    async fn step(&mut self) -> Step {
+    async fn try_run(&mut self) -> Attempted {
         let intent = self.command.intent();
         match intent {
             VmIntent::Unspecified => {
@@ -91,7 +92,7 @@ impl Attempt {
             VmIntent::Migrate => return self.migrate().await,
             _ => {}
         }
-        // A VMIM that cannot be withdrawn must not hold up the rest.
+        // A failed withdrawal is reported only afterwards: deleting the VMI ends its VMIM anyway.
         let withdrawal = self.withdraw().await;
         let verdict = match intent {
             VmIntent::Restart => self.restart().await?,
@@ -113,73 +114,77 @@ impl Attempt {
         }
     }
 
-    /// Goes by the watches alone, because this is on the way from a mark to its migration.
-    async fn migrate(&mut self) -> Step {
+    fn target(&self) -> guards::Target<'_> {
+        guards::Target {
+            vmi_uid: &self.command.vmi_uid,
+            host: &self.command.host,
+        }
+    }
+
+    async fn read_vmi(&self) -> Result<Option<Vmi>, Failure> {
+        self.api.get(Kind::Vmi, &self.key).await
+    }
+
+    async fn migrate(&mut self) -> Attempted {
         let name = &self.command.migration;
-        let vmi = self.seen.vmi.as_deref();
         if name.is_empty() {
             return Ok(Verdict::refused("the command names no VMIM"));
         }
-        if self.seen.migrations.contains_key(name) {
-            self.memory.created = Some(name.clone());
-            // A VMIM names its VMI by name alone, and would move the replacement.
-            if vmi.is_some_and(|vmi| vmi.state.uid != self.command.vmi_uid) {
-                self.withdraw().await?;
+        let refused = self.history.refused.as_ref();
+        let vmim = guards::Vmim {
+            seen: self.seen.migrations.contains_key(name),
+            existed: self.history.created.as_ref() == Some(name),
+            refused: refused
+                .filter(|(vmim, _)| vmim == name)
+                .map(|(_, why)| &**why),
+            any_unfinished: self.seen.migrations.values().any(|m| !m.is_finished()),
+        };
+        let vmi = self.seen.vmi.as_deref().map(Vmi::for_guards);
+        match guards::before_migrating(self.target(), vmi, vmim) {
+            Migrate::Create => self.create_migration().await,
+            Migrate::Wait => Ok(Verdict::WORKING),
+            Migrate::Refused(why) => Ok(Verdict::refused(why)),
+            Migrate::Missing => self.missing_migration().await,
+            Migrate::Exists => {
+                self.history.created = Some(name.clone());
+                Ok(Verdict::DONE)
             }
-            return Ok(Verdict::DONE);
+            Migrate::Withdraw => {
+                self.history.created = Some(name.clone());
+                self.withdraw().await.map(|_| Verdict::DONE)
+            }
         }
-        if guards::moved_on(&self.command, vmi).is_some() || !self.seen.is_marked() {
-            // No refusal, which would mean fallback: the decider sees the same and ends the command.
-            return Ok(Verdict::WORKING);
-        }
-        if let Some((_, why)) = self
-            .memory
-            .refused
-            .as_ref()
-            .filter(|(refused, _)| refused == name)
-        {
-            return Ok(Verdict::refused(why));
-        }
-        if self.memory.created.as_ref() == Some(name) {
-            return self.missing_migration().await;
-        }
-        if self
-            .seen
-            .migrations
-            .values()
-            .any(|other| !other.is_finished())
-        {
-            return Ok(Verdict::WORKING);
-        }
+    }
+
+    async fn create_migration(&mut self) -> Attempted {
+        let name = &self.command.migration;
         if let Err(failure) = self.api.create_migration(&self.key, name).await {
-            match Refusal::of(&failure) {
-                Refusal::Exists => {}
-                Refusal::InFlight => return Ok(Verdict::WORKING.again()),
-                Refusal::ForGood => {
-                    self.memory.refused = Some((name.clone(), failure.message().to_owned()));
+            match CreateError::of(&failure) {
+                CreateError::Exists => {}
+                CreateError::InFlight => return Ok(Verdict::WORKING.again()),
+                CreateError::ForGood => {
+                    self.history.refused = Some((name.clone(), failure.message().to_owned()));
                     return Ok(Verdict::refused(failure.message()));
                 }
-                Refusal::Passing => return Err(failure),
+                CreateError::Passing => return Err(failure),
             }
         }
-        self.memory.created = Some(name.clone());
+        self.history.created = Some(name.clone());
         Ok(Verdict::DONE)
     }
 
     /// Our VMIM has existed and the watch does not show it: either may be behind.
-    async fn missing_migration(&self) -> Step {
+    async fn missing_migration(&self) -> Attempted {
         if self.our_migration().await?.is_some() {
             return Ok(Verdict::DONE);
         }
         // It may have been removed because it succeeded, or along with its VMI.
-        let vmi: Option<Vmi> = self.api.get(Kind::Vmi, &self.key).await?;
-        Ok(match guards::moved_on(&self.command, vmi.as_ref()) {
-            Some(_) => Verdict::WORKING,
-            None => Verdict::refused(format!(
-                "someone removed the VMIM {}",
-                self.command.migration
-            )),
-        })
+        let vmi = self.read_vmi().await?;
+        if guards::in_place(self.target(), vmi.as_ref().map(Vmi::for_guards)).is_err() {
+            return Ok(Verdict::WORKING);
+        }
+        let name = &self.command.migration;
+        Ok(Verdict::refused(format!("someone removed the VMIM {name}")))
     }
 
     async fn our_migration(&self) -> Result<Option<Migration>, Failure> {
@@ -187,25 +192,23 @@ impl Attempt {
         Ok(found.filter(|migration| migration.vmi == self.key.name))
     }
 
-    async fn withdraw(&self) -> Step {
+    async fn withdraw(&self) -> Attempted {
         let over = |migration: &Migration| migration.is_finished() || migration.withdrawn;
         let name = &self.command.migration;
-        if name.is_empty()
-            || self
-                .seen
-                .migrations
-                .get(name)
-                .is_some_and(|seen| over(seen))
-        {
+        let seen = self.seen.migrations.get(name);
+        if name.is_empty() || seen.is_some_and(|seen| over(seen)) {
             return Ok(Verdict::DONE);
         }
         // The watch may not show a VMIM that was made a moment ago.
         let Some(migration) = self.our_migration().await?.filter(|found| !over(found)) else {
             return Ok(Verdict::DONE);
         };
-        let vmi: Option<Vmi> = self.api.get(Kind::Vmi, &self.key).await?;
-        if vmi.is_some_and(|vmi| vmi.state.post_copy && vmi.migration == migration.uid) {
-            return Ok(Verdict::refused("the migration is in post-copy"));
+        let vmi = self.read_vmi().await?;
+        let runs = vmi
+            .as_ref()
+            .is_some_and(|vmi| vmi.migration == migration.uid);
+        if let Err(why) = guards::before_withdrawing(vmi.as_ref().map(Vmi::for_guards), runs) {
+            return Ok(Verdict::refused(why));
         }
         self.api
             .delete_migration(&self.migration_key(), &migration.uid)
@@ -213,21 +216,22 @@ impl Attempt {
         Ok(Verdict::DONE)
     }
 
-    async fn restart(&mut self) -> Step {
+    async fn restart(&mut self) -> Attempted {
         let uid = &self.command.vmi_uid;
-        match self.seen.vmi.as_deref().map(|vmi| &vmi.state) {
-            Some(vmi) if vmi.uid != *uid => {
-                self.memory.replaced = Some(uid.clone());
+        let vmi = self.seen.vmi.as_deref().map(Vmi::for_guards);
+        let replaced = self.history.replaced.as_ref() == Some(uid);
+        match guards::restart_stage(self.target(), vmi, replaced) {
+            Restart::Delete => self.delete().await,
+            Restart::Wait => Ok(Verdict::WORKING),
+            Restart::Start => self.start().await,
+            Restart::Replaced => {
+                self.history.replaced = Some(uid.clone());
                 Ok(Verdict::DONE)
             }
-            Some(vmi) if vmi.terminating => Ok(Verdict::WORKING),
-            Some(_) => self.delete().await,
-            None if self.memory.replaced.as_ref() == Some(uid) => Ok(Verdict::DONE),
-            None => self.start().await,
         }
     }
 
-    async fn delete(&mut self) -> Step {
+    async fn delete(&mut self) -> Attempted {
         let (mut vm, mut storage) = (None::<Vm>, Reads::default());
         if !self.command.forced {
             vm = self.api.get(Kind::Vm, &self.key).await?;
@@ -236,19 +240,25 @@ impl Attempt {
             }
         }
         // Read last, so that its resourceVersion has the least time to move.
-        let vmi: Option<Vmi> = self.api.get(Kind::Vmi, &self.key).await?;
-        let alive = |vmi: &Vmi| vmi.state.uid == self.command.vmi_uid && !vmi.state.terminating;
-        let Some(vmi) = vmi.filter(alive) else {
+        let Some(vmi) = self.read_vmi().await? else {
             return Ok(Verdict::WORKING);
         };
-        if let Some(why) = guards::must_stay(&self.command, &vmi) {
-            return Ok(Verdict::refused(why));
-        }
-        if !self.command.forced
-            && let Some(why) = guards::no_way_back(&self.key, vm.as_ref(), &vmi, &storage)
-        {
-            // A golden image may lie in a namespace that is not watched.
-            return Ok(Verdict::refused(why).again());
+        let problem = (vm.iter())
+            .flat_map(|vm| preflight::disk_problems(&self.key, vm, &storage))
+            .find(|problem| problem.on_restart && !problem.plan_only);
+        let preflight = guards::Preflight {
+            owner: view::owner(vm.as_ref(), Some(&vmi)),
+            disk_problem: problem.as_ref().map(|problem| &*problem.message),
+        };
+        let (target, forced) = (self.target(), self.command.forced);
+        match guards::before_deleting(target, Some(vmi.for_guards()), preflight, forced) {
+            Ok(()) => {}
+            Err(Objection::Gone | Objection::Terminating) => return Ok(Verdict::WORKING),
+            Err(why @ (Objection::Left { .. } | Objection::PostCopy | Objection::Unmarked)) => {
+                return Ok(Verdict::refused(why));
+            }
+            // No watch may wake us: a golden image can lie in a namespace that is not watched.
+            Err(why) => return Ok(Verdict::refused(why).again()),
         }
         let sent = Instant::now();
         match self.api.delete_vmi(&self.key, &vmi).await {
@@ -259,7 +269,7 @@ impl Attempt {
                 Some(400 | 403 | 422) => Ok(Verdict::refused(failure.message()).again()),
                 Some(..500) => Err(failure),
                 _ => {
-                    self.memory.delete_in_doubt = Some(sent + k8s::CALL_TIMEOUT);
+                    self.history.delete_in_doubt = Some(sent + k8s::CALL_TIMEOUT);
                     Err(failure)
                 }
             },
@@ -268,27 +278,21 @@ impl Attempt {
 
     /// Uses `start`, which KubeVirt refuses while a VMI runs. `restart` would stop whichever VMI
     /// there is when it arrives, the replacement included.
-    async fn start(&self) -> Step {
-        let waits = |vm: &Vm| vm.needs_start() && !vm.start_requested;
-        let stopping = || Verdict::refused("the VM is being stopped or deleted");
-        let Some(seen) = self
-            .seen
-            .vm
-            .as_deref()
-            .filter(|vm| !vm.is_stopping() && !self.seen.stopped)
-        else {
-            return Ok(stopping());
-        };
-        if !waits(seen) {
-            return Ok(Verdict::WORKING);
+    async fn start(&self) -> Attempted {
+        if self.seen.stopped {
+            return Ok(Verdict::refused(Objection::Stopping));
         }
-        // `start` would switch a VM that has just been halted to `Always`.
-        let vm: Option<Vm> = self.api.get(Kind::Vm, &self.key).await?;
-        let Some(vm) = vm.filter(|vm| vm.uid == seen.uid && !vm.is_stopping()) else {
-            return Ok(stopping());
-        };
-        if !waits(&vm) {
-            return Ok(Verdict::WORKING);
+        let seen = self.seen.vm.as_deref();
+        let mut start = guards::before_starting(seen.map(Vm::for_guards));
+        if start == Ok(Start::Call) {
+            let fresh: Option<Vm> = self.api.get(Kind::Vm, &self.key).await?;
+            let same = fresh.filter(|fresh| seen.is_some_and(|seen| seen.uid == fresh.uid));
+            start = guards::before_starting(same.as_ref().map(Vm::for_guards));
+        }
+        match start {
+            Ok(Start::Call) => {}
+            Ok(Start::Wait) => return Ok(Verdict::WORKING),
+            Err(why) => return Ok(Verdict::refused(why)),
         }
         match self.api.start_vm(&self.key).await {
             // Someone else was quicker, or KubeVirt still sees the old VMI.
@@ -297,23 +301,26 @@ impl Attempt {
         }
     }
 
-    async fn confirm(&self) -> Step {
+    async fn confirm(&self) -> Attempted {
         let in_doubt = self
-            .memory
+            .history
             .delete_in_doubt
             .is_some_and(|until| Instant::now() < until);
-        let vmi: Option<Vmi> = self.api.get(Kind::Vmi, &self.key).await?;
-        Ok(match guards::untouchable(&self.command, vmi.as_ref()) {
-            Some(why) => Verdict::refused(why),
-            None if in_doubt => Verdict::retrying("an unanswered delete could still take effect"),
-            None => Verdict::DONE,
-        })
+        let vmi = self.read_vmi().await?;
+        let vmi = vmi.as_ref().map(Vmi::for_guards);
+        Ok(
+            match guards::before_confirming(self.target(), vmi, in_doubt) {
+                Ok(()) => Verdict::DONE,
+                Err(why @ Objection::DeleteInDoubt) => Verdict::retrying(why),
+                Err(why) => Verdict::refused(why),
+            },
+        )
     }
 
-    async fn clear_mark(&self) -> Step {
-        let VmCommand { vmi_uid, mark, .. } = &self.command;
-        let meant = |vmi: &Vmi| vmi.state.uid == *vmi_uid && vmi.state.mark == *mark;
-        if mark.is_empty() || !self.seen.vmi.as_deref().is_some_and(meant) {
+    async fn clear_mark(&self) -> Attempted {
+        let mark = &self.command.mark;
+        let vmi = self.seen.vmi.as_deref().map(Vmi::for_guards);
+        if !guards::has_mark(self.target(), vmi, mark) {
             return Ok(Verdict::DONE);
         }
         let Err(failure) = self.api.clear_mark(&self.key, mark).await else {

@@ -4,7 +4,7 @@
 //! further call once its command is replaced or withdrawn, the link is lost or the view has a gap.
 
 mod attempt;
-mod guards;
+mod create_error;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::attempt::{Attempt, Memory, Verdict};
+use self::attempt::{Attempt, History, Verdict};
 use crate::{api::Api, view::View};
 
 /// Each holds a connection. Far above KubeVirt's slots, so that slow calls rarely hold up others.
@@ -27,7 +27,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_se
 
 pub struct Commands {
     api: Api,
-    slots: HashMap<Key, Slot>,
+    vms: HashMap<Key, VmState>,
     /// The VMs that are due and have no attempt under way, each once.
     queue: VecDeque<Key>,
     attempts: JoinSet<(Attempt, Verdict)>,
@@ -36,11 +36,11 @@ pub struct Commands {
     permit: Option<CancellationToken>,
 }
 
-/// Kept for as long as the VM exists, for the sake of its memory.
+/// Outlives its command for as long as the VM exists, if there is a history to keep.
 #[derive(Default)]
-struct Slot {
+struct VmState {
     task: Option<Task>,
-    memory: Memory,
+    history: History,
     /// The permit of the attempt under way.
     running: Option<CancellationToken>,
     due: bool,
@@ -66,7 +66,7 @@ impl Commands {
     pub fn new(api: Api) -> Self {
         Self {
             api,
-            slots: HashMap::new(),
+            vms: HashMap::new(),
             queue: VecDeque::new(),
             attempts: JoinSet::new(),
             timers: JoinSet::new(),
@@ -76,9 +76,9 @@ impl Commands {
 
     /// Replaces a VM's command, or withdraws it.
     pub fn set(&mut self, key: &Key, command: Option<Command>) {
-        let slot = self.slots.entry(key.clone()).or_default();
-        slot.running.iter().for_each(CancellationToken::cancel);
-        slot.task = command.map(|command| Task {
+        let vm = self.vms.entry(key.clone()).or_default();
+        vm.running.iter().for_each(CancellationToken::cancel);
+        vm.task = command.map(|command| Task {
             command,
             report: None,
             backoff: RETRY,
@@ -89,9 +89,9 @@ impl Commands {
 
     /// Has a VM's command looked at again.
     pub fn wake(&mut self, key: &Key) {
-        if let Some(slot) = self.slots.get_mut(key)
-            && !std::mem::replace(&mut slot.due, true)
-            && slot.running.is_none()
+        if let Some(vm) = self.vms.get_mut(key)
+            && !std::mem::replace(&mut vm.due, true)
+            && vm.running.is_none()
         {
             self.queue.push_back(key.clone());
         }
@@ -101,7 +101,7 @@ impl Commands {
     pub fn resume(&mut self, session: CancellationToken) {
         self.pause();
         self.permit = Some(session);
-        for key in self.slots.keys().cloned().collect::<Vec<_>>() {
+        for key in self.vms.keys().cloned().collect::<Vec<_>>() {
             self.wake(&key);
         }
     }
@@ -116,7 +116,7 @@ impl Commands {
     /// Drops every command.
     pub fn clear(&mut self) {
         self.pause();
-        self.slots.values_mut().for_each(|slot| slot.task = None);
+        self.vms.values_mut().for_each(|vm| vm.task = None);
     }
 
     /// Starts the attempts that are due.
@@ -124,13 +124,16 @@ impl Commands {
         let Some(permit) = &self.permit else { return };
         while self.attempts.len() < MAX_ATTEMPTS
             && let Some(key) = self.queue.pop_front()
-            && let Some(slot) = self.slots.get_mut(&key)
+            && let Some(vm) = self.vms.get_mut(&key)
         {
-            slot.due = false;
-            let Some((task, command)) = slot.task.as_ref().and_then(|t| Some((t, t.action()?)))
+            vm.due = false;
+            let Some((task, command)) = vm.task.as_ref().and_then(|t| Some((t, t.action()?)))
             else {
-                if view.entry(&key).is_none() {
-                    self.slots.remove(&key);
+                let exists = view
+                    .entry(&key)
+                    .is_some_and(|entry| entry.identity().is_some());
+                if !exists || vm.history == History::default() {
+                    self.vms.remove(&key);
                 }
                 continue;
             };
@@ -143,10 +146,10 @@ impl Commands {
             let mut attempt = Attempt {
                 api: self
                     .api
-                    .until(slot.running.insert(permit.child_token()).clone()),
+                    .until(vm.running.insert(permit.child_token()).clone()),
                 command: command.clone(),
                 seen: view.entry(&key).cloned().unwrap_or_default(),
-                memory: slot.memory.clone(),
+                history: vm.history.clone(),
                 key,
             };
             let run = async move {
@@ -163,25 +166,29 @@ impl Commands {
         tokio::select! {
             Some(ended) = self.attempts.join_next() => match ended {
                 Ok((attempt, verdict)) => self.finish(attempt, verdict),
-                // What it did is unknown. Starting afresh is always safe.
+                // A panic loses the attempt's history, so the process ends: a new one assumes nothing.
                 Err(error) => std::panic::resume_unwind(error.try_into_panic().ok()?),
             },
-            Some(rang) = self.timers.join_next() => {
-                self.wake(&rang.ok()?);
+            Some(fired) = self.timers.join_next() => {
+                self.wake(&fired.ok()?);
                 None
             }
             else => std::future::pending().await,
         }
     }
 
-    fn finish(&mut self, Attempt { key, memory, .. }: Attempt, verdict: Verdict) -> Option<Report> {
-        let slot = self.slots.get_mut(&key)?;
-        slot.memory = memory;
-        let revoked = slot.running.take()?.is_cancelled();
-        if slot.due {
+    fn finish(
+        &mut self,
+        Attempt { key, history, .. }: Attempt,
+        verdict: Verdict,
+    ) -> Option<Report> {
+        let vm = self.vms.get_mut(&key)?;
+        vm.history = history;
+        let revoked = vm.running.take()?.is_cancelled();
+        if vm.due {
             self.queue.push_back(key.clone());
         }
-        let task = slot.task.as_mut().filter(|_| !revoked)?;
+        let task = vm.task.as_mut().filter(|_| !revoked)?;
         task.timer.take().iter().for_each(AbortHandle::abort);
         if verdict.retry {
             let (delay, key) = (tokio::time::sleep(task.backoff.delay()), key.clone());
@@ -216,14 +223,14 @@ impl Commands {
     }
 
     pub fn has(&self, key: &Key) -> bool {
-        self.slots.get(key).is_some_and(|slot| slot.task.is_some())
+        self.vms.get(key).is_some_and(|vm| vm.task.is_some())
     }
 
     pub fn describe(&self) -> Vec<v1::Task> {
         let mut tasks: Vec<_> = self
-            .slots
+            .vms
             .values()
-            .filter_map(|slot| slot.task.as_ref())
+            .filter_map(|vm| vm.task.as_ref())
             .collect();
         tasks.sort_by_key(|task| &task.command.key);
         let describe = |task: &Task| v1::Task {

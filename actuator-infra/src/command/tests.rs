@@ -348,6 +348,21 @@ async fn a_manual_vm_is_started_once_its_vmi_has_gone_and_only_once() {
 }
 
 #[tokio::test]
+async fn nothing_is_kept_of_a_vm_that_has_gone_while_its_vmim_lingers() {
+    let mut rig = Rig::new("Always");
+    rig.see(Change::Migration(key("ours"), Some(migration(json!({})))));
+    rig.command(Migrate, "ours");
+    rig.ends(Outcome::Done, "").await;
+    rig.commands.set(&key("w"), None);
+    rig.run().await;
+    assert_eq!(rig.commands.vms.len(), 1);
+    rig.see(Change::Vmi(key("w"), None));
+    rig.see(Change::Vm(key("w"), None));
+    rig.run().await;
+    assert_eq!(rig.commands.vms.len(), 0);
+}
+
+#[tokio::test]
 async fn a_vm_that_has_just_been_halted_is_not_started() {
     let mut rig = Rig::new("RerunOnFailure");
     rig.see(Change::Vmi(key("w"), None));

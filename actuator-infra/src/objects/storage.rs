@@ -4,7 +4,7 @@ use decant_runtime::{k8s::Key, text};
 use serde::Deserialize;
 
 use super::{Bytes, Condition, DiskTemplate};
-use crate::way_back::HostSelector;
+use crate::preflight::HostSelector;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<ClaimSpec>")]

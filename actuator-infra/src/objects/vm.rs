@@ -1,10 +1,11 @@
 //! A VirtualMachine: whether it is meant to run, and what its next VMI would need.
 
+use decant_guards::vm as guards;
 use decant_runtime::k8s::Key;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Bytes, Identity, Meta, Named, Vmi, storage::DataVolumeSpec};
-use crate::way_back::Placement;
+use crate::preflight::Placement;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object")]
@@ -57,6 +58,14 @@ enum RunStrategy {
 impl Vm {
     pub fn owns(&self, vmi: &Vmi) -> bool {
         vmi.owner.as_ref() == Some(&self.uid)
+    }
+
+    pub fn for_guards(&self) -> guards::Vm {
+        guards::Vm {
+            stopping: self.is_stopping(),
+            needs_start: self.needs_start(),
+            start_requested: self.start_requested,
+        }
     }
 
     /// Someone wants it down.

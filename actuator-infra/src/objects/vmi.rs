@@ -1,5 +1,6 @@
 //! A VirtualMachineInstance.
 
+use decant_guards::vm as guards;
 use decant_proto::v1;
 use decant_runtime::text;
 use serde::Deserialize;
@@ -25,6 +26,18 @@ pub struct Vmi {
     pub migration: String,
     /// Why that migration failed.
     pub migration_failure: String,
+}
+
+impl Vmi {
+    pub fn for_guards(&self) -> guards::Vmi<'_> {
+        guards::Vmi {
+            uid: &self.state.uid,
+            host: &self.state.host,
+            mark: Some(&*self.state.mark).filter(|mark| !mark.is_empty()),
+            terminating: self.state.terminating,
+            post_copy: self.state.post_copy,
+        }
+    }
 }
 
 type Object = super::Object<Spec, Status>;

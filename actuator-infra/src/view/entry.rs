@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use decant_proto::v1::{self, Owner, VmName, WayBack};
+use decant_guards::vm::Owner;
+use decant_proto::v1::{self, VmName, WayBack};
 use decant_runtime::k8s::Key;
 
 use crate::objects::{Identity, Migration, Vm, Vmi};
@@ -13,7 +14,7 @@ pub struct Entry {
     pub vmi: Option<Box<Vmi>>,
     /// The VMIMs that name it. Boxed, since a map with one entry takes room for eleven.
     pub migrations: BTreeMap<String, Box<Migration>>,
-    pub way_back: Option<Box<WayBack>>,
+    pub preflight: Option<Box<WayBack>>,
     /// A stop was requested. KubeVirt drops the request once the VMI has gone, after which a
     /// stopped VM looks like one that waits for our `start`.
     pub stopped: bool,
@@ -47,7 +48,7 @@ impl Entry {
     pub fn set_vm(&mut self, vm: Option<Box<Vm>>) {
         let same = self.vm.as_ref().map(|vm| &vm.uid) == vm.as_ref().map(|vm| &vm.uid);
         self.stopped = vm.as_ref().is_some_and(|vm| {
-            // KubeVirt starts any other VM by its run strategy alone.
+            // Only these strategies leave a VM down after a stop request; the others start it again.
             vm.needs_start() && (vm.stop_requested || (self.stopped && same && !vm.start_requested))
         });
         self.vm = vm;
@@ -83,8 +84,9 @@ impl Entry {
     pub fn describe(&self, key: &Key, external_by_default: bool) -> Option<v1::Vm> {
         let (identity, vmi) = (self.identity()?, self.vmi.as_deref());
         let owner = match owner(self.vm.as_deref(), vmi) {
-            Owner::Active if self.stopped => Owner::Stopping,
-            owner => owner,
+            Owner::Active if !self.stopped => v1::Owner::Active,
+            Owner::Active | Owner::Stopping => v1::Owner::Stopping,
+            Owner::None => v1::Owner::None,
         };
         Some(v1::Vm {
             name: Some(name(key)),
@@ -100,7 +102,7 @@ impl Entry {
                 .iter()
                 .map(|(name, m)| m.describe(name, vmi))
                 .collect(),
-            way_back: self.way_back.as_deref().cloned(),
+            way_back: self.preflight.as_deref().cloned(),
             ..Default::default()
         })
     }

@@ -1,4 +1,4 @@
-//! What the actuator sees: changes go in, and what the decider has yet to hear comes out.
+//! What the actuator sees: changes go in, and what the decider has yet to be sent comes out.
 //!
 //! A change to a VM costs the same whatever the size of the fleet. A change to a host or a disk
 //! looks only at the VMs that are being evacuated.
@@ -20,7 +20,7 @@ use self::{coverage::Coverage, storage::Stores};
 use crate::{
     feed::{Change, Source},
     objects::{Host, KubeVirt, Migration},
-    way_back::{self, Hosts, Subject},
+    preflight::{self, Hosts, Subject},
 };
 
 /// Keeps a part of a snapshot near 100 KiB, so that the fleet is never held twice.
@@ -41,9 +41,9 @@ impl Limits {
     };
 }
 
-/// What the decider has yet to hear.
+/// What the decider has yet to be sent.
 #[derive(Debug, PartialEq)]
-pub enum News {
+pub enum Delta {
     /// The view has a gap, for this reason.
     Partial(String),
     Snapshot,
@@ -63,11 +63,11 @@ pub struct View {
     stores: Stores,
     /// The VMs that have a command, and the host that it names.
     commanded: HashMap<Key, String>,
-    /// The VMs whose way back is kept current.
+    /// The VMs whose preflight is kept current.
     checked: HashSet<Key>,
     update: InfraUpdate,
-    /// An update is not enough.
-    overhauled: bool,
+    /// So much has changed, or the session is so new, that the decider needs the whole view.
+    needs_snapshot: bool,
 }
 
 impl View {
@@ -86,13 +86,13 @@ impl View {
             commanded: HashMap::new(),
             checked: HashSet::new(),
             update: InfraUpdate::default(),
-            overhauled: true,
+            needs_snapshot: true,
         };
         view.refresh_cluster();
         view
     }
 
-    /// Take the [`news`](Self::news) after each change: an update does not order its items.
+    /// Take the [`delta`](Self::take_delta) after each change: an update does not order its items.
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::Vmi(key, vmi) => self.edit(&key, |entry| entry.set_vmi(vmi)),
@@ -104,7 +104,7 @@ impl View {
                 self.kubevirt = kubevirt;
                 self.refresh_cluster();
                 if before != self.external_by_default() {
-                    self.overhauled = true;
+                    self.needs_snapshot = true;
                     self.recheck(self.entries.keys().cloned().collect());
                 }
             }
@@ -116,7 +116,7 @@ impl View {
                 let had_hosts = self.coverage.has_hosts();
                 self.coverage.set(source, gap);
                 let partial = self.coverage.partial();
-                self.overhauled |=
+                self.needs_snapshot |=
                     partial != self.partial || had_hosts != self.coverage.has_hosts();
                 self.partial = partial;
                 self.refresh_cluster();
@@ -136,17 +136,18 @@ impl View {
         self.recheck(commanded.into_keys().collect());
     }
 
-    pub fn news(&mut self) -> Option<News> {
+    pub fn take_delta(&mut self) -> Option<Delta> {
         let update = std::mem::take(&mut self.update);
-        if std::mem::take(&mut self.overhauled) {
-            return Some(self.partial.clone().map_or(News::Snapshot, News::Partial));
+        if std::mem::take(&mut self.needs_snapshot) {
+            return Some(self.partial.clone().map_or(Delta::Snapshot, Delta::Partial));
         }
-        (self.partial.is_none() && update != InfraUpdate::default()).then_some(News::Update(update))
+        (self.partial.is_none() && update != InfraUpdate::default())
+            .then_some(Delta::Update(update))
     }
 
-    /// Has the next news start afresh, as for a new session.
-    pub fn overhaul(&mut self) {
-        self.overhauled = true;
+    /// Has the next delta start afresh, as for a new session.
+    pub fn request_snapshot(&mut self) {
+        self.needs_snapshot = true;
     }
 
     /// The whole view, in parts that are made as they are asked for.
@@ -237,7 +238,7 @@ impl View {
         }
     }
 
-    /// Changes one entry, brings its way back up to date, and notes what the decider should hear.
+    /// Changes one entry, brings its preflight up to date, and adds any difference to the update.
     fn edit(&mut self, key: &Key, change: impl FnOnce(&mut Entry)) {
         let (external, complete) = (self.external_by_default(), self.partial.is_none());
         let describe = |entry: &Entry| complete.then(|| entry.describe(key, external)).flatten();
@@ -268,20 +269,20 @@ impl View {
         let ours = || entry.identity()?.guest(key, self.external_by_default());
         let Some(host) = host.filter(|_| ours().is_some()) else {
             self.checked.remove(key);
-            entry.way_back = None;
+            entry.preflight = None;
             return;
         };
         self.checked.insert(key.clone());
-        let way_back = match entry.vm.as_deref() {
-            // The last result stands until the disks can be read again.
+        let preflight = match entry.vm.as_deref() {
+            // A failed watch would make every disk look unknown, and so hide a problem already found.
             Some(vm) if !vm.disks.is_empty() && !self.coverage.has_storage() => return,
             Some(vm) => {
                 let subject = Subject { key, vm, vmi, host };
-                way_back::check(&subject, self.hosts().map(Arc::as_ref), self)
+                preflight::check(&subject, self.hosts().map(Arc::as_ref), self)
             }
             None => WayBack::default(),
         };
-        entry.way_back = Some(Box::new(way_back));
+        entry.preflight = Some(Box::new(preflight));
     }
 
     fn recheck(&mut self, keys: Vec<Key>) {

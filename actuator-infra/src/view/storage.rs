@@ -8,7 +8,7 @@ use super::View;
 use crate::{
     feed::Kind,
     objects::{Claim, DataSource, DataVolume, Vm, Volume},
-    way_back::{Lookup, Storage},
+    preflight::{Lookup, Storage},
 };
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub struct Stores {
 }
 
 impl View {
-    /// Whether a VM's way back depends on a storage object of this name.
+    /// Whether a VM's preflight depends on a storage object of this name.
     pub(super) fn concerns(&self, object: &Key, key: &Key, vm: &Vm) -> bool {
         vm.disks.iter().any(|disk| {
             let own = disk.key(key);

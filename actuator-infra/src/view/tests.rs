@@ -33,19 +33,19 @@ impl View {
         for source in sources {
             view.apply(Change::Source(source, None));
         }
-        assert_eq!(view.news(), Some(News::Snapshot));
+        assert_eq!(view.take_delta(), Some(Delta::Snapshot));
         view
     }
 
-    fn hear(&mut self, change: Change) -> Option<News> {
+    fn delta_after(&mut self, change: Change) -> Option<Delta> {
         self.apply(change);
-        self.news()
+        self.take_delta()
     }
 
     fn update(&mut self, change: Change) -> InfraUpdate {
-        match self.hear(change) {
-            Some(News::Update(update)) => update,
-            news => panic!("expected an update, got {news:?}"),
+        match self.delta_after(change) {
+            Some(Delta::Update(update)) => update,
+            delta => panic!("expected an update, got {delta:?}"),
         }
     }
 }
@@ -69,9 +69,9 @@ fn set_host(name: &str, change: Value) -> Change {
 }
 
 #[test]
-fn a_mark_is_passed_on_at_once_with_its_way_back_and_noise_is_not() {
+fn a_mark_is_passed_on_at_once_with_its_preflight_and_noise_is_not() {
     let mut view = View::complete();
-    view.hear(set_vm(json!({})));
+    view.delta_after(set_vm(json!({})));
     let unmarked = view.update(set_vmi(json!({"status": {"evacuationNodeName": null}})));
     assert_eq!(unmarked.vms[0].way_back, None);
     let marked = view.update(set_vmi(json!({}))).vms.remove(0);
@@ -84,7 +84,7 @@ fn a_mark_is_passed_on_at_once_with_its_way_back_and_noise_is_not() {
         "there is no other host"
     );
     assert_eq!(
-        view.hear(set_vmi(json!({"metadata": {"resourceVersion": "8"}}))),
+        view.delta_after(set_vmi(json!({"metadata": {"resourceVersion": "8"}}))),
         None
     );
 }
@@ -92,8 +92,8 @@ fn a_mark_is_passed_on_at_once_with_its_way_back_and_noise_is_not() {
 #[test]
 fn a_vm_is_removed_only_when_neither_it_nor_its_vmi_is_left() {
     let mut view = View::complete();
-    view.hear(set_vm(json!({})));
-    view.hear(set_vmi(json!({})));
+    view.delta_after(set_vm(json!({})));
+    view.delta_after(set_vmi(json!({})));
     let between = view.update(Change::Vmi(key("w"), None)).vms.remove(0);
     assert_eq!((between.vmi, between.guest.as_str()), (None, "ns/blue"));
     assert_eq!(
@@ -122,9 +122,9 @@ fn a_stop_is_remembered_until_the_vm_runs_again() {
             json!({"spec": {"runStrategy": "Manual"}, "status": {"stateChangeRequests": requests}}),
         )
     };
-    view.hear(set_vmi(json!({})));
-    view.hear(manual(json!([{"action": "Stop"}])));
-    view.hear(manual(json!([])));
+    view.delta_after(set_vmi(json!({})));
+    view.delta_after(manual(json!([{"action": "Stop"}])));
+    view.delta_after(manual(json!([])));
     assert_eq!(
         view.update(Change::Vmi(key("w"), None)).vms[0].owner(),
         Owner::Stopping
@@ -137,7 +137,7 @@ fn a_stop_is_remembered_until_the_vm_runs_again() {
 fn a_vmim_is_listed_with_the_vmi_that_it_names() {
     let mut view = View::complete();
     assert_eq!(
-        view.hear(Change::Migration(key("m"), Some(migration(json!({}))))),
+        view.delta_after(Change::Migration(key("m"), Some(migration(json!({}))))),
         None
     );
     assert_eq!(
@@ -153,11 +153,11 @@ fn a_vmim_is_listed_with_the_vmi_that_it_names() {
 #[test]
 fn a_gap_is_told_at_once_and_ends_with_a_snapshot_in_parts() {
     let mut view = View::complete();
-    let gap = view.hear(Change::Source(source(Kind::Vmi), Some(Gap::NotInstalled)));
-    assert!(matches!(gap, Some(News::Partial(why)) if why.contains("install KubeVirt")));
+    let gap = view.delta_after(Change::Source(source(Kind::Vmi), Some(Gap::NotInstalled)));
+    assert!(matches!(gap, Some(Delta::Partial(why)) if why.contains("install KubeVirt")));
     for n in 0..1200 {
         assert_eq!(
-            view.hear(Change::Vmi(
+            view.delta_after(Change::Vmi(
                 key(&n.to_string()),
                 Some(vmi(json!({})).into())
             )),
@@ -165,8 +165,8 @@ fn a_gap_is_told_at_once_and_ends_with_a_snapshot_in_parts() {
         );
     }
     assert_eq!(
-        view.hear(Change::Source(source(Kind::Vmi), None)),
-        Some(News::Snapshot)
+        view.delta_after(Change::Source(source(Kind::Vmi), None)),
+        Some(Delta::Snapshot)
     );
     assert_eq!(
         view.snapshot()
@@ -185,7 +185,7 @@ fn without_the_right_to_read_hosts_none_are_reported_and_the_cost_is_named() {
             .cordoned
     );
     let forbidden = Change::Source(source(Kind::Host), Some(Gap::Forbidden("no".into())));
-    assert_eq!(view.hear(forbidden), Some(News::Snapshot));
+    assert_eq!(view.delta_after(forbidden), Some(Delta::Snapshot));
     assert_eq!(view.describe_hosts(), []);
     assert!(view.cluster().limitations[0].contains("cordons are not seen"));
 }
@@ -210,37 +210,37 @@ fn limits_come_from_kubevirts_cr_and_only_without_it_from_the_flags() {
 }
 
 #[test]
-fn the_way_back_follows_hosts_and_disks_and_waits_for_a_failed_read() {
+fn the_preflight_follows_hosts_and_disks_and_waits_for_a_failed_read() {
     let mut view = View::complete();
     let volumes = json!([{"name": "a", "persistentVolumeClaim": {"claimName": "root"}}]);
-    view.hear(Change::Vm(
+    view.delta_after(Change::Vm(
         key("w"),
         Some(vm_with(json!({"volumes": volumes})).into()),
     ));
     let claims = |gap| Change::Source(source(Kind::Claim), gap);
     assert_eq!(
-        view.hear(claims(Some(Gap::Unreachable("down".into())))),
+        view.delta_after(claims(Some(Gap::Unreachable("down".into())))),
         None
     );
     assert_eq!(view.update(set_vmi(json!({}))).vms[0].way_back, None);
 
-    let mut way_back = |change| view.update(change).vms.remove(0).way_back.unwrap();
-    assert_eq!(way_back(claims(None)).disk_problems.len(), 1);
+    let mut preflight = |change| view.update(change).vms.remove(0).way_back.unwrap();
+    assert_eq!(preflight(claims(None)).disk_problems.len(), 1);
     assert_eq!(
-        way_back(Change::Claim(key("root"), Some(decode(json!({}))))).disk_problems,
+        preflight(Change::Claim(key("root"), Some(decode(json!({}))))).disk_problems,
         []
     );
-    assert_eq!(way_back(set_host("h2", json!({}))), WayBack::default());
+    assert_eq!(preflight(set_host("h2", json!({}))), WayBack::default());
 }
 
 #[test]
 fn a_pinned_vm_stays_pinned_while_its_command_waits_for_the_next_vmi() {
     let mut view = View::complete();
-    view.hear(set_host("h1", json!({})));
+    view.delta_after(set_host("h1", json!({})));
     let pinned = vm_with(json!({"nodeSelector": {"kubernetes.io/hostname": "h1"}}));
-    view.hear(Change::Vm(key("w"), Some(pinned.into())));
+    view.delta_after(Change::Vm(key("w"), Some(pinned.into())));
     view.set_commanded(&key("w"), Some("h1".into()));
-    let Some(News::Update(update)) = view.news() else {
+    let Some(Delta::Update(update)) = view.take_delta() else {
         panic!("no update")
     };
     assert_ne!(update.vms[0].way_back.as_ref().unwrap().pinned, "");

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::objects::fixtures::{decode, host, key, vm, vm_with, vmi};
 
-fn way_back(vm: &Vm, hosts: Option<&Hosts>, storage: &Reads) -> WayBack {
+fn preflight(vm: &Vm, hosts: Option<&Hosts>, storage: &Reads) -> WayBack {
     check(
         &Subject {
             key: &key("w"),
@@ -33,11 +33,11 @@ fn only(name: &str) -> Value {
 #[test]
 fn a_selector_that_only_its_host_meets_pins_a_vm() {
     let vm = vm_with(json!({"nodeSelector": {"gpu": "yes"}}));
-    let found = way_back(&vm, Some(&hosts(json!({}))), &Reads::default());
+    let found = preflight(&vm, Some(&hosts(json!({}))), &Reads::default());
     assert_eq!(found.pinned, "only h1 is allowed by its node selector");
     let second = hosts(json!({"metadata": {"labels": {"gpu": "yes"}}}));
     assert_eq!(
-        way_back(&vm, Some(&second), &Reads::default()),
+        preflight(&vm, Some(&second), &Reads::default()),
         WayBack::default()
     );
 }
@@ -56,7 +56,7 @@ fn a_host_that_is_unavailable_for_now_gives_a_warning_and_no_pin() {
         ),
     ];
     for (h2, cause) in cases {
-        let found = way_back(&vm(json!({})), Some(&hosts(h2)), &Reads::default());
+        let found = preflight(&vm(json!({})), Some(&hosts(h2)), &Reads::default());
         assert!(found.no_other_host.contains(cause), "{found:?}");
         assert_eq!(found.pinned, "");
     }
@@ -64,7 +64,7 @@ fn a_host_that_is_unavailable_for_now_gives_a_warning_and_no_pin() {
 
 #[test]
 fn without_the_hosts_only_a_vm_that_names_its_host_is_pinned() {
-    let pinned = |spec| way_back(&vm_with(spec), None, &Reads::default()).pinned;
+    let pinned = |spec| preflight(&vm_with(spec), None, &Reads::default()).pinned;
     let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": only("h1")});
     assert_eq!(
         pinned(json!({"affinity": {"nodeAffinity": required}})),
@@ -91,7 +91,7 @@ fn a_local_volume_pins_a_vm() {
         },
         Lookup::Found(volume),
     );
-    let found = way_back(&vm, Some(&hosts(json!({}))), &storage);
+    let found = preflight(&vm, Some(&hosts(json!({}))), &storage);
     assert_eq!(
         found.pinned,
         "only h1 is allowed by the volume of its disk root"

@@ -15,8 +15,8 @@ use tokio::sync::Semaphore;
 use crate::{
     api::Api,
     feed::Kind,
+    preflight,
     view::{self, View},
-    way_back,
 };
 
 /// Room for several Events from each of a thousand evacuations.
@@ -24,12 +24,12 @@ const BACKLOG: usize = 4096;
 const AT_ONCE: usize = 4;
 
 /// Runs a few jobs at once, in their order of arrival.
-struct Lane {
+struct WorkQueue {
     backlog: Arc<Semaphore>,
     running: Arc<Semaphore>,
 }
 
-impl Lane {
+impl WorkQueue {
     fn new() -> Self {
         Self {
             backlog: Arc::new(Semaphore::new(BACKLOG)),
@@ -54,21 +54,21 @@ impl Lane {
     }
 }
 
-pub struct Errands {
+pub struct Background {
     api: Api,
     events: Events,
-    answers: Lane,
-    notes: Lane,
+    answers: WorkQueue,
+    event_writes: WorkQueue,
 }
 
-impl Errands {
+impl Background {
     pub fn new(api: Api, client: kube::Client) -> Self {
         let events = Events::new(client, "decant");
         Self {
             api,
             events,
-            answers: Lane::new(),
-            notes: Lane::new(),
+            answers: WorkQueue::new(),
+            event_writes: WorkQueue::new(),
         }
     }
 
@@ -99,13 +99,13 @@ impl Errands {
                     .map_err(|f| f.message().to_owned())?;
                 let vmi = entry.vmi.as_deref();
                 let host = vmi.map_or("", |vmi| &vmi.state.host);
-                let subject = way_back::Subject {
+                let subject = preflight::Subject {
                     key: &key,
                     vm,
                     vmi,
                     host,
                 };
-                Ok(way_back::check(&subject, hosts.as_deref(), &storage))
+                Ok(preflight::check(&subject, hosts.as_deref(), &storage))
             };
             let result = check
                 .await
@@ -129,7 +129,7 @@ impl Errands {
             Severity::Normal
         };
         let events = self.events.clone();
-        self.notes.push("an Event", move || async move {
+        self.event_writes.push("an Event", move || async move {
             events
                 .write(about, severity, &event.reason, &event.message)
                 .await;
