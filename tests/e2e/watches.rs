@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use decant_runtime::k8s::{self, Event, Gap, Watch};
-use decant_tests::{Cluster, cluster::unique, kind, kubevirt::Infra, patience, run};
+use decant_tests::{
+    Cluster, cluster::unique, harness::Proxy, kind, kubevirt::Infra, patience, run,
+};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -172,5 +174,44 @@ fn an_expired_watch_is_partial_until_it_has_found_what_it_missed() {
         view.complete().await?;
         assert_eq!(view.things, BTreeMap::from([("comes".to_owned(), Some(2))]));
         Ok(())
+    });
+}
+
+#[test]
+fn a_watch_that_was_cut_resumes_and_is_partial_until_it_has_caught_up() {
+    run(async {
+        let things = Things::new().await?;
+        things.install().await?;
+        things.add("stays", json!(1)).await?;
+        things.add("goes", json!(1)).await?;
+        let proxy = Proxy::to(things.cluster.addr()).await?;
+        let kubeconfig = proxy.kubeconfig(&things.cluster.kubeconfig())?;
+        let mut view = things.view(k8s::client(Some(&kubeconfig)).await?);
+        view.complete().await?;
+
+        // The second time, nothing is missed.
+        for missed in [20, 0] {
+            proxy.cut();
+            view.until(|event| matches!(event, Event::Partial(Gap::Unreachable(_))))
+                .await?;
+            for n in 0..missed {
+                things.add(&format!("comes-{n}"), json!(n)).await?;
+            }
+            if missed > 0 {
+                things.cluster.delete(things.kind, "", "goes").await?;
+            }
+            proxy.restore();
+            view.until(|event| {
+                let listed = matches!(event, Event::Applied(key, _) if key.name == "stays");
+                assert!(!listed, "it was listed again");
+                *event == Event::Complete
+            })
+            .await?;
+            assert_eq!(view.things.len(), 21);
+            assert!(!view.things.contains_key("goes"));
+        }
+        things.add("last", json!(7)).await?;
+        view.until(|event| matches!(event, Event::Applied(key, _) if key.name == "last"))
+            .await
     });
 }

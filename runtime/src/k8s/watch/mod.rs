@@ -1,8 +1,9 @@
 //! A list and watch that never ends, and says when its view can be trusted.
 //!
 //! Keep a map by [`Key`], apply each event to it, and decide only between [`Event::Complete`] and
-//! the next [`Event::Partial`]. After any failure everything is listed again, and objects that
-//! vanished meanwhile are reported as deleted, so the map never needs clearing.
+//! the next [`Event::Partial`]. After a passing failure the watch resumes from its version; after
+//! any other, everything is listed again. Either way, objects that vanished meanwhile are reported as
+//! deleted and unchanged ones may not be reported again, so never clear the map.
 //!
 //! kube's watcher is not used because it fails a whole page for one malformed object, puts no
 //! timeout on a list, and does not say when it has recovered.

@@ -1,4 +1,8 @@
-//! The state machine behind a [`Watch`]: list in pages, watch from there, and list again on failure.
+//! The state machine behind a [`Watch`]: list in pages, watch from there, and recover from failures.
+//!
+//! A resumed watch first replays what was missed, and the API server does not mark the end of that
+//! replay. So the view stays partial until an event is as new as the server was when we came back,
+//! or until a short watch has brought nothing.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -30,8 +34,10 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// The server ends each watch after this long, which bounds how long a dead connection goes unseen.
 const WATCH_SECONDS: std::ops::Range<u32> = 40..55;
 const WATCH_MARGIN: Duration = Duration::from_secs(5);
+/// The length of each watch while catching up.
+const CATCH_UP_SECONDS: u32 = 1;
 /// A watch that ends sooner than this is retried with backoff, even if it ended cleanly.
-const HEALTHY_AFTER: Duration = Duration::from_secs(1);
+const HEALTHY_AFTER: Duration = Duration::from_millis(500);
 /// How late an optional kind may be noticed. Watching CRDs instead would need cluster-wide rights.
 const ABSENT_RETRY: Duration = Duration::from_secs(30);
 
@@ -41,6 +47,8 @@ enum Step {
     Pause(Duration),
     /// Fetch the page with this continue token.
     List(Option<String>),
+    /// Ask for the server's present version.
+    Resume,
     Open,
     Read {
         lines: Lines,
@@ -49,11 +57,21 @@ enum Step {
     },
 }
 
+/// A resumed watch that has yet to replay what it missed.
+struct CatchUp {
+    to: u64,
+    /// No event has come since the watch was opened.
+    quiet: bool,
+}
+
 pub(super) struct Watcher<T> {
     watch: Watch,
     step: Step,
     page_size: u32,
     version: String,
+    /// Every change up to `version` has been reported, so a watch may start from it.
+    resumable: bool,
+    catch_up: Option<CatchUp>,
     known: HashSet<Key>,
     /// Objects from before the list under way that it has not shown yet.
     unlisted: HashSet<Key>,
@@ -119,6 +137,8 @@ impl<T: DeserializeOwned> Watcher<T> {
             step: Step::List(None),
             page_size: PAGE_SIZE,
             version: String::new(),
+            resumable: false,
+            catch_up: None,
             known: HashSet::new(),
             unlisted: HashSet::new(),
             gap: Some(Gap::Listing),
@@ -136,8 +156,13 @@ impl<T: DeserializeOwned> Watcher<T> {
             let next = match std::mem::replace(&mut self.step, Step::Open) {
                 Step::Pause(delay) => {
                     tokio::time::sleep(delay).await;
-                    Ok(Step::List(None))
+                    Ok(if self.resumable {
+                        Step::Resume
+                    } else {
+                        Step::List(None)
+                    })
                 }
+                Step::Resume => self.resume().await,
                 Step::List(token) => self.list(token).await,
                 Step::Open => self.open().await,
                 Step::Read {
@@ -146,18 +171,15 @@ impl<T: DeserializeOwned> Watcher<T> {
                     limit,
                 } => self.read(lines, opened, limit).await,
             };
-            self.step = next.unwrap_or_else(|error| self.fail(Gap::of(&error)));
+            self.step = next.unwrap_or_else(|error| self.fail(Gap::of(&error), is_passing(&error)));
         }
     }
 
-    async fn list(&mut self, continue_token: Option<String>) -> kube::Result<Step> {
-        if continue_token.is_none() {
-            self.unlisted.extend(self.known.drain());
-        }
+    async fn page(&mut self, limit: u32, continue_token: Option<String>) -> kube::Result<String> {
         let params = ListParams {
             label_selector: self.watch.labels.clone(),
             field_selector: self.watch.fields.clone(),
-            limit: Some(self.page_size),
+            limit: Some(limit),
             continue_token,
             ..ListParams::default()
         };
@@ -167,14 +189,33 @@ impl<T: DeserializeOwned> Watcher<T> {
             Request::list
         };
         let request = build(&Request::new(&self.watch.path), &params);
-        let request = self
-            .watch
-            .client
-            .request_text(request.map_err(kube::Error::BuildRequest)?);
-        let body = match k8s::call_within(LIST_TIMEOUT, request).await {
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        k8s::call_within(LIST_TIMEOUT, self.watch.client.request_text(request)).await
+    }
+
+    async fn resume(&mut self) -> kube::Result<Step> {
+        let body = self.page(1, None).await?;
+        let present = decode::<Head>(&body)?.metadata.resource_version;
+        // A server that is behind us was restored from a backup. It would accept the watch, and
+        // stay silent until its versions had passed ours.
+        Ok(match (self.version.parse::<u64>(), present.parse()) {
+            (Ok(ours), Ok(to)) if ours <= to => {
+                self.catch_up = (ours < to).then_some(CatchUp { to, quiet: true });
+                Step::Open
+            }
+            _ => Step::List(None),
+        })
+    }
+
+    async fn list(&mut self, continue_token: Option<String>) -> kube::Result<Step> {
+        if continue_token.is_none() {
+            self.resumable = false;
+            self.unlisted.extend(self.known.drain());
+        }
+        let body = match self.page(self.page_size, continue_token.clone()).await {
             Err(error) if bounded::was_cut_off(&error) && self.page_size > 1 => {
                 self.page_size = self.page_size.div_ceil(16);
-                return Ok(Step::List(params.continue_token));
+                return Ok(Step::List(continue_token));
             }
             body => body?,
         };
@@ -193,11 +234,15 @@ impl<T: DeserializeOwned> Watcher<T> {
                 .map(Event::Deleted),
         );
         self.version = page.metadata.resource_version;
+        self.resumable = true;
         Ok(Step::Open)
     }
 
     async fn open(&mut self) -> kube::Result<Step> {
-        let seconds = fastrand::u32(WATCH_SECONDS);
+        let seconds = match self.catch_up {
+            Some(_) => CATCH_UP_SECONDS,
+            None => fastrand::u32(WATCH_SECONDS),
+        };
         let params = WatchParams {
             label_selector: self.watch.labels.clone(),
             field_selector: self.watch.fields.clone(),
@@ -215,6 +260,19 @@ impl<T: DeserializeOwned> Watcher<T> {
             .client
             .request_stream(request.map_err(kube::Error::BuildRequest)?);
         let lines = Box::pin(k8s::call(request).await?);
+        if self.catch_up.is_none() {
+            self.complete();
+        }
+        let limit = Duration::from_secs(seconds.into()) + WATCH_MARGIN;
+        Ok(Step::Read {
+            lines,
+            opened: Instant::now(),
+            limit,
+        })
+    }
+
+    fn complete(&mut self) {
+        self.catch_up = None;
         if let Some(gap) = self.gap.take() {
             if gap != Gap::Listing {
                 tracing::info!(path = self.watch.path, "the watch works now");
@@ -225,12 +283,6 @@ impl<T: DeserializeOwned> Watcher<T> {
             self.out.shrink_to_fit();
             self.out.push_back(Event::Complete);
         }
-        let limit = Duration::from_secs(seconds.into()) + WATCH_MARGIN;
-        Ok(Step::Read {
-            lines,
-            opened: Instant::now(),
-            limit,
-        })
     }
 
     async fn read(
@@ -255,14 +307,15 @@ impl<T: DeserializeOwned> Watcher<T> {
             self.absent_backoff.reset();
         }
         if result? == 0 {
-            return Ok(if healthy {
-                Step::Open
-            } else {
-                self.fail(Gap::Listing)
-            });
+            return Ok(self.ended(healthy));
         }
         if line.len() as u64 == bounded::EVENT_BYTES {
             return Err(excess("an event that is too large"));
+        }
+        if !line.ends_with('\n') {
+            return Err(kube::Error::ReadEvents(
+                std::io::ErrorKind::UnexpectedEof.into(),
+            ));
         }
         let change: Change = decode(&line)?;
         if change.r#type == "ERROR" {
@@ -277,11 +330,32 @@ impl<T: DeserializeOwned> Watcher<T> {
             "DELETED" if self.known.remove(&key) => self.out.push_back(Event::Deleted(key)),
             _ => {}
         }
+        if let Some(catch_up) = &mut self.catch_up {
+            catch_up.quiet = false;
+            if self
+                .version
+                .parse()
+                .is_ok_and(|ours: u64| ours >= catch_up.to)
+            {
+                self.complete();
+            }
+        }
         Ok(Step::Read {
             lines,
             opened,
             limit,
         })
+    }
+
+    /// The server has closed the watch in good order.
+    fn ended(&mut self, healthy: bool) -> Step {
+        match &mut self.catch_up {
+            _ if !healthy => return self.fail(Gap::Listing, false),
+            Some(CatchUp { quiet: true, .. }) => self.catch_up = None,
+            Some(CatchUp { quiet, .. }) => *quiet = true,
+            None => {}
+        }
+        Step::Open
     }
 
     fn apply(&mut self, key: Key, object: &RawValue) -> kube::Result<()> {
@@ -302,11 +376,15 @@ impl<T: DeserializeOwned> Watcher<T> {
             Err(error) => {
                 let error = text::line(&error.to_string());
                 tracing::warn!(path = self.watch.path, object = %key, error, "skipping a malformed object");
-                Event::Malformed(key, error) } });
+                Event::Malformed(key, error)
+            }
+        });
         Ok(())
     }
 
-    fn fail(&mut self, gap: Gap) -> Step {
+    fn fail(&mut self, gap: Gap, passing: bool) -> Step {
+        // A failure while catching up may come from the version itself, so it is not tried twice.
+        self.resumable &= self.catch_up.take().is_none() && passing;
         let path = &self.watch.path;
         let excused = self.watch.optional && gap.is_absent();
         let delay = if excused {
@@ -329,6 +407,15 @@ impl<T: DeserializeOwned> Watcher<T> {
             self.gap = Some(gap);
         }
         Step::Pause(delay)
+    }
+}
+
+/// Whether the fault lies with the connection or the server's load, and not with what was sent.
+fn is_passing(error: &kube::Error) -> bool {
+    match error {
+        kube::Error::Api(status) => matches!(status.code, 429 | 500..),
+        kube::Error::SerdeError(_) => false,
+        _ => !bounded::was_cut_off(error),
     }
 }
 
