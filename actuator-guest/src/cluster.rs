@@ -40,7 +40,7 @@ impl Cluster {
     }
 
     /// Logs what has happened to a node, and puts an Event on it without waiting.
-    pub fn tell(&self, node: &Node, severity: Severity, reason: &'static str, message: String) {
+    pub fn emit(&self, node: &Node, severity: Severity, reason: &'static str, message: String) {
         tracing::info!(reason, "{message}");
         let Ok(permit) = self.pending_events.clone().try_acquire_owned() else {
             return;
@@ -78,8 +78,8 @@ impl Cluster {
                 Err(_) => "error",
             };
             this.metrics.node_write(change.name(), word);
-            if let (Ok(()), Some((severity, reason, message))) = (&result, story(change)) {
-                this.tell(&node, severity, reason, message);
+            if let (Ok(()), Some((severity, reason, message))) = (&result, event_for(change)) {
+                this.emit(&node, severity, reason, message);
             }
             result
         };
@@ -112,7 +112,7 @@ impl Cluster {
     }
 }
 
-fn story(change: Change) -> Option<(Severity, &'static str, String)> {
+fn event_for(change: Change) -> Option<(Severity, &'static str, String)> {
     Some(match change {
         Change::Cordon(_) => (
             Severity::Normal,

@@ -29,7 +29,7 @@ use crate::{
     drain::{self, run::Job},
     metrics::{Counted, GuestState, Metrics},
     node::Node,
-    service::{Guests, Shown},
+    service::{Guests, Published},
     task::Task,
 };
 
@@ -54,7 +54,7 @@ struct Guest {
     agent: Agent,
     cluster: Cluster,
     nodes: watch::Sender<Nodes>,
-    shown: watch::Sender<Shown>,
+    published: watch::Sender<Published>,
     counted: Counted,
     session: Option<Session>,
     running: BTreeMap<String, AbortOnDropHandle<()>>,
@@ -76,13 +76,13 @@ impl Agent {
         let watch = Watch::new(client.clone(), "v1", "nodes", None).at_most(MOST_NODES);
         let mut events = ready.into_iter().fold(watch, Watch::reporting).stream();
         let nodes = watch::Sender::default();
-        let shown = watch::Sender::new(Shown {
+        let published = watch::Sender::new(Published {
             link: Some(link.state()),
             partial: Some(Gap::Listing.to_string()),
             nodes: Some(nodes.subscribe()),
             tasks: BTreeMap::new(),
         });
-        self.guests.show(&name, shown.subscribe());
+        self.guests.publish(&name, published.subscribe());
         let span = info_span!("guest", guest = name);
         let mut guest = Guest {
             name,
@@ -90,7 +90,7 @@ impl Agent {
             counted: self.metrics.guest(GuestState::Partial),
             agent: self,
             nodes,
-            shown,
+            published,
             session: None,
             running: BTreeMap::new(),
             jobs: BTreeMap::new(),
@@ -102,8 +102,8 @@ impl Agent {
                 tokio::select! {
                     // A withdrawal must not queue behind a busy guest's Nodes.
                     biased;
-                    event = link.next() => guest.told(event).await,
-                    Some(event) = events.next() => guest.saw(event).await,
+                    event = link.next() => guest.on_link_event(event).await,
+                    Some(event) = events.next() => guest.on_watch_event(event).await,
                 }
             }
         };
@@ -113,10 +113,10 @@ impl Agent {
 
 impl Guest {
     fn partial(&self) -> Option<String> {
-        self.shown.borrow().partial.clone()
+        self.published.borrow().partial.clone()
     }
 
-    async fn told(&mut self, event: link::Event) {
+    async fn on_link_event(&mut self, event: link::Event) {
         match event {
             link::Event::Connected(session) => {
                 self.session = Some(session);
@@ -126,32 +126,37 @@ impl Guest {
                 self.session = None;
                 self.running.clear();
                 self.questions.abort_all();
-                self.shown.send_modify(|shown| shown.tasks.clear());
+                // A job outlives the link, but a withdrawal that is sent meanwhile never arrives.
+                let nodes = self.nodes.borrow();
+                self.jobs.retain(|name, _| nodes.contains_key(name));
+                self.published
+                    .send_modify(|published| published.tasks.clear());
             }
-            link::Event::Command(command) => self.commanded(command).await,
-            link::Event::Question(question) => self.asked(question).await,
+            link::Event::Command(command) => self.on_command(command).await,
+            link::Event::Question(question) => self.on_question(question).await,
             link::Event::VmEvent(_) => {}
         }
     }
 
-    async fn saw(&mut self, event: Event<Node>) {
+    async fn on_watch_event(&mut self, event: Event<Node>) {
         match event {
-            Event::Applied(key, node) => self.changed(key.name, Some(node)).await,
-            Event::Deleted(key) | Event::Malformed(key, _) => self.changed(key.name, None).await,
+            Event::Applied(key, node) => self.on_node(key.name, Some(node)).await,
+            Event::Deleted(key) | Event::Malformed(key, _) => self.on_node(key.name, None).await,
             Event::Partial(gap) => {
                 self.running.clear();
                 self.counted = self.agent.metrics.guest(GuestState::Partial);
-                self.shown
-                    .send_modify(|shown| shown.partial = Some(gap.to_string()));
+                self.published
+                    .send_modify(|published| published.partial = Some(gap.to_string()));
                 self.send_view().await;
             }
             Event::Complete => {
                 self.counted = self.agent.metrics.guest(GuestState::Complete);
-                self.shown.send_modify(|shown| shown.partial = None);
+                self.published
+                    .send_modify(|published| published.partial = None);
                 self.send_view().await;
-                let tasks = self.shown.borrow().tasks.clone();
+                let tasks = self.published.borrow().tasks.clone();
                 for (command, _) in tasks.into_values() {
-                    self.commanded(command).await;
+                    self.on_command(command).await;
                 }
             }
         }
@@ -186,11 +191,12 @@ impl Guest {
         }
     }
 
-    /// The decider hears of a change before the tasks do, so that no report overtakes its cause.
-    async fn changed(&mut self, name: String, node: Option<Node>) {
+    /// The decider is sent a change before the tasks see it. Otherwise "drained" could reach it
+    /// while its view still shows the node uncordoned.
+    async fn on_node(&mut self, name: String, node: Option<Node>) {
         let seen = node.as_ref().map(|node| &node.seen);
-        let news = self.nodes.borrow().get(&name).map(|node| &node.seen) != seen;
-        if news && self.partial().is_none() {
+        let differs = self.nodes.borrow().get(&name).map(|node| &node.seen) != seen;
+        if differs && self.partial().is_none() {
             let removed_nodes = seen.is_none().then(|| name.clone()).into_iter().collect();
             let nodes = seen.into_iter().cloned().collect();
             self.send(Message::Guest(GuestUpdate {
@@ -199,7 +205,7 @@ impl Guest {
             }))
             .await;
         }
-        if node.is_none() && !self.shown.borrow().tasks.contains_key(&name) {
+        if node.is_none() && !self.published.borrow().tasks.contains_key(&name) {
             self.jobs.remove(&name);
         }
         self.nodes.send_modify(|nodes| {
@@ -210,7 +216,7 @@ impl Guest {
         });
     }
 
-    async fn commanded(&mut self, command: Command) {
+    async fn on_command(&mut self, command: Command) {
         let key = command.key.clone();
         self.running.remove(&key);
         let job = self
@@ -219,8 +225,8 @@ impl Guest {
             .filter(|(evacuation, _)| *evacuation == command.evacuation);
         let Some(action) = command.action.clone() else {
             return self
-                .shown
-                .send_modify(|shown| drop(shown.tasks.remove(&key)));
+                .published
+                .send_modify(|published| drop(published.tasks.remove(&key)));
         };
         let blank = Report {
             key: key.clone(),
@@ -228,8 +234,10 @@ impl Guest {
             ..<_>::default()
         };
         let (report, reported) = watch::channel(blank);
-        self.shown.send_modify(|shown| {
-            shown.tasks.insert(key.clone(), (command.clone(), reported));
+        self.published.send_modify(|published| {
+            published
+                .tasks
+                .insert(key.clone(), (command.clone(), reported));
         });
         let order = match action {
             Action::Node(order) if order.intent() != NodeIntent::Unspecified => order,
@@ -287,7 +295,7 @@ impl Guest {
         );
     }
 
-    async fn asked(&mut self, Question { id, subject, .. }: Question) {
+    async fn on_question(&mut self, Question { id, subject, .. }: Question) {
         let answer = move |result: Result<v1::DrainProgress, String>| {
             let result = Some(result.map_or_else(answer::Result::Error, answer::Result::Drain));
             Message::Answer(Answer { id, result })

@@ -9,6 +9,7 @@ mod metrics;
 mod node;
 mod object;
 mod service;
+mod status;
 mod task;
 
 use std::process::ExitCode;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use decant_guards::node::{CordonChange, Intent, cordon_change};
 use decant_proto::v1::{self, NodeCommand, NodeIntent};
 use decant_runtime::text;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::object::{Condition, Meta, Object};
@@ -14,6 +15,8 @@ use crate::object::{Condition, Meta, Object};
 const MARK: &str = "decant.dev/cordon";
 const HOLD: &str = "decant.dev/hold";
 const CONDITION: &str = "DecantRestartPending";
+/// How the unique name of a CSI volume begins in a Node's status.
+pub const CSI_PREFIX: &str = "kubernetes.io/csi/";
 const CONTROL_PLANE_ROLES: [&str; 2] = [
     "node-role.kubernetes.io/control-plane",
     "node-role.kubernetes.io/master",
@@ -51,15 +54,18 @@ impl Node {
     /// The write that the cordon and its mark need, if any.
     pub fn cordon_change(&self, command: &NodeCommand) -> Option<Change> {
         let wanted = Mark::bounded(command.cordon.clone().unwrap_or_default());
-        let (cordoned, mark) = (self.seen.cordoned, self.seen.cordon.as_ref());
-        let ours = match command.intent() {
-            NodeIntent::Unspecified | NodeIntent::Announce => false,
-            NodeIntent::Release => return mark.map(|_| Change::Release),
-            NodeIntent::Adopt => cordoned,
-            NodeIntent::Drain | NodeIntent::Cordon if cordoned => mark.is_some(),
-            NodeIntent::Drain | NodeIntent::Cordon => return Some(Change::Cordon(wanted)),
+        let intent = match command.intent() {
+            NodeIntent::Unspecified | NodeIntent::Announce => Intent::Leave,
+            NodeIntent::Release => Intent::Release,
+            NodeIntent::Adopt => Intent::Adopt(&wanted),
+            NodeIntent::Drain | NodeIntent::Cordon => Intent::Cordon(&wanted),
         };
-        (ours && mark != Some(&wanted)).then_some(Change::Mark(wanted))
+        let change = cordon_change(intent, self.seen.cordoned, self.seen.cordon.as_ref())?;
+        Some(match change {
+            CordonChange::Cordon(_) => Change::Cordon(wanted),
+            CordonChange::Sign(_) => Change::Mark(wanted),
+            CordonChange::Release => Change::Release,
+        })
     }
 
     /// The write that the condition needs, if any.
@@ -72,7 +78,7 @@ impl Node {
     /// the Node, or we could put our mark on a cordon that the tenant set a moment ago.
     pub fn patch(&self, change: &Change, now: Timestamp) -> Value {
         let cordon = |mark: Option<&v1::Cordon>| {
-            let text = mark.map(|mark| json!(Mark::from(mark.clone())).to_string());
+            let text = mark.map(Mark::write);
             json!({
                 "metadata": {"resourceVersion": self.version, "annotations": {MARK: text}},
                 "spec": {"unschedulable": mark.map(|_| true)},
@@ -115,7 +121,7 @@ impl Change {
 }
 
 /// The value of [`MARK`], as JSON.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Mark {
     evacuation: String,
@@ -126,16 +132,17 @@ struct Mark {
 impl Mark {
     /// A damaged mark still says that the cordon is ours, so that the decider can lift it.
     fn read(json: &str) -> v1::Cordon {
-        let Self {
-            evacuation,
-            vmi_uid,
-            boot_id,
-        } = serde_json::from_str(json).unwrap_or_default();
+        let mark: Self = serde_json::from_str(json).unwrap_or_default();
         Self::bounded(v1::Cordon {
-            evacuation,
-            vmi_uid,
-            boot_id,
+            evacuation: mark.evacuation,
+            vmi_uid: mark.vmi_uid,
+            boot_id: mark.boot_id,
         })
+    }
+
+    fn write(mark: &v1::Cordon) -> String {
+        json!({"evacuation": mark.evacuation, "vmiUid": mark.vmi_uid, "bootId": mark.boot_id})
+            .to_string()
     }
 
     fn bounded(mark: v1::Cordon) -> v1::Cordon {
@@ -143,22 +150,6 @@ impl Mark {
             evacuation: field(&mark.evacuation),
             vmi_uid: field(&mark.vmi_uid),
             boot_id: field(&mark.boot_id),
-        }
-    }
-}
-
-impl From<v1::Cordon> for Mark {
-    fn from(
-        v1::Cordon {
-            evacuation,
-            vmi_uid,
-            boot_id,
-        }: v1::Cordon,
-    ) -> Self {
-        Self {
-            evacuation,
-            vmi_uid,
-            boot_id,
         }
     }
 }
@@ -257,7 +248,7 @@ impl From<Wire> for Node {
             },
             unreachable: ready == Some("Unknown"),
             volumes: volumes
-                .filter(|name| name.starts_with(crate::drain::CSI_PREFIX))
+                .filter(|name| name.starts_with(CSI_PREFIX))
                 .collect(),
             notice,
             uid: metadata.uid,

@@ -19,7 +19,7 @@ const RULES: &[Rule] = &[("/decant.v1.GuestActuatorService/", READERS)];
 
 /// What one guest shows of itself.
 #[derive(Default)]
-pub struct Shown {
+pub struct Published {
     pub link: Option<watch::Receiver<LinkState>>,
     /// Why the view is incomplete.
     pub partial: Option<String>,
@@ -28,7 +28,7 @@ pub struct Shown {
     pub tasks: BTreeMap<String, (Command, watch::Receiver<Report>)>,
 }
 
-impl Shown {
+impl Published {
     fn state(&self, guest: &str) -> GuestState {
         let nodes = self.nodes.as_ref().map(|nodes| {
             nodes
@@ -53,12 +53,12 @@ impl Shown {
 
 /// The guests of this process, by NAMESPACE/NAME.
 #[derive(Clone, Default)]
-pub struct Guests(watch::Sender<BTreeMap<String, watch::Receiver<Shown>>>);
+pub struct Guests(watch::Sender<BTreeMap<String, watch::Receiver<Published>>>);
 
 impl Guests {
-    pub fn show(&self, guest: &str, shown: watch::Receiver<Shown>) {
+    pub fn publish(&self, guest: &str, published: watch::Receiver<Published>) {
         self.0
-            .send_modify(|guests| drop(guests.insert(guest.to_owned(), shown)));
+            .send_modify(|guests| drop(guests.insert(guest.to_owned(), published)));
     }
 
     pub fn forget(&self, guest: &str) {
@@ -86,7 +86,7 @@ impl GuestActuatorService for Guests {
             .iter()
             .filter(|(guest, _)| wanted.is_empty() || **guest == wanted);
         let guests: Vec<_> = chosen
-            .map(|(guest, shown)| shown.borrow().state(guest))
+            .map(|(guest, published)| published.borrow().state(guest))
             .collect();
         if guests.is_empty() && !wanted.is_empty() {
             return Err(Status::not_found(format!(

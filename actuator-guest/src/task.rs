@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use decant_proto::v1::{DrainProgress, NodeCommand, NodeIntent, Outcome, Report};
+use decant_proto::v1::{NodeCommand, NodeIntent, Report};
 use decant_runtime::{
     backoff::Backoff,
     k8s,
@@ -17,6 +17,7 @@ use tokio::{
 use crate::{
     cluster::{Cluster, NodeWatch},
     drain::run::Job,
+    status::{State, Status},
 };
 
 /// A write shows in the watch at once. If it does not, admission has undone it.
@@ -25,22 +26,6 @@ const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 const FREE_WRITES: u32 = 6;
 /// A pause of this length ends a row of writes.
 const QUIET: Duration = Duration::from_secs(15);
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum State {
-    #[default]
-    Working,
-    Done,
-    Retrying(String),
-    Refused(String),
-}
-
-#[derive(Default)]
-struct Status {
-    node: State,
-    drain: State,
-    progress: Option<DrainProgress>,
-}
 
 pub struct Task {
     pub command: NodeCommand,
@@ -70,10 +55,10 @@ impl Task {
         loop {
             let node = nodes.current();
             let change = node.as_ref().and_then(|node| {
+                let change = node.cordon_change(command);
                 Some((
                     node.clone(),
-                    node.cordon_change(command)
-                        .or_else(|| node.notice_change(command))?,
+                    change.or_else(|| node.notice_change(command))?,
                 ))
             });
             let Some((node, change)) = change else {
@@ -93,7 +78,8 @@ impl Task {
             if !matches!(status.borrow().node, State::Retrying(_)) {
                 set(State::Working);
             }
-            (writes, last_write) = (writes + 1, Instant::now());
+            writes += 1;
+            last_write = Instant::now();
             let what = change.name();
             match self.cluster.write(node, change).await {
                 Err(error) if !matches!(k8s::code(&error), Some(404 | 409)) => {
@@ -123,7 +109,10 @@ impl Task {
         };
         let _counted = self.cluster.metrics.drain();
         let report = |state, progress| {
-            status.send_modify(|status| (status.drain, status.progress) = (state, Some(progress)));
+            status.send_modify(|status| {
+                status.drain = state;
+                status.progress = Some(progress);
+            });
         };
         let mut job = job.lock().await;
         job.run(
@@ -149,25 +138,5 @@ impl Task {
                 return;
             }
         }
-    }
-}
-
-impl Status {
-    fn fill(&self, report: &mut Report, draining: bool) {
-        let state = match (&self.node, &self.drain) {
-            (node, _) if !draining => node,
-            // A drained node is cordoned, and a notice that cannot be written must not hold a host.
-            (_, State::Done) | (State::Working | State::Done, _) => &self.drain,
-            (trouble, _) => trouble,
-        };
-        let (outcome, message) = match state {
-            State::Working => (Outcome::Working, ""),
-            State::Done => (Outcome::Done, ""),
-            State::Retrying(message) => (Outcome::Retrying, message.as_str()),
-            State::Refused(message) => (Outcome::Refused, message.as_str()),
-        };
-        report.set_outcome(outcome);
-        report.message = message.to_owned();
-        report.drain.clone_from(&self.progress);
     }
 }

@@ -80,7 +80,9 @@ fn notes(agent: &Agent, screen: &Screen) -> Vec<Line> {
                 .and(" after a run of failed migrations; `decant resume` allows them again"),
         );
     }
-    if let Some(cluster) = agent.cluster.as_ref().filter(|_| screen.wide) {
+    if screen.wide
+        && let Some(cluster) = &agent.cluster
+    {
         let version = Some(cluster.kubevirt_version.as_str()).filter(|v| !v.is_empty());
         notes.push(Line::from(format!(
             "KubeVirt {}; {} migrations at once, {} from one host",

@@ -1,4 +1,4 @@
-//! `decant explain`: one evacuation's story, what it awaits, and what an operator can do.
+//! `decant explain`: one evacuation's history, what it awaits, and what an operator can do.
 
 use decant_proto::v1::{Evacuation, GetEvacuationRequest, GetEvacuationResponse, Phase};
 use jiff::Timestamp;
@@ -54,7 +54,7 @@ pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
         .collect();
     let sections = [
         subject,
-        titled("So far:", story(e, now, screen)),
+        titled("So far:", history(e, now, screen)),
         fields(present(e, now, screen)),
         titled("You can:", advice),
     ];
@@ -65,7 +65,7 @@ pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
     sections.join(&Line::default())
 }
 
-fn story(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
+fn history(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
     let steps = e.history.iter().map(|step| {
         let text = if step.message.is_empty() {
             &step.reason
@@ -176,7 +176,7 @@ mod tests {
     use crate::samples::{self, at, screen, text};
 
     #[test]
-    fn the_story_is_told_in_order_with_what_comes_next_and_when() {
+    fn the_history_is_shown_in_order_with_what_comes_next_and_when() {
         let shown = text(&view(&samples::draining("said"), at(100), &screen(None)));
         let mut rest = shown.as_str();
         for part in [

@@ -50,7 +50,9 @@ struct Feed<'a> {
 
 impl Feed<'_> {
     async fn next(&mut self) -> Result<Update> {
-        if let Some(backoff) = self.backoff.as_mut().filter(|_| self.stream.is_none()) {
+        if self.stream.is_none()
+            && let Some(backoff) = &mut self.backoff
+        {
             backoff.wait().await;
         }
         match self.receive().await {

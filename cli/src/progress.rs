@@ -1,5 +1,6 @@
 //! The row that `status` and `watch` show for an evacuation: phase, bar and blocker.
 
+use decant_core::record::Reason;
 use decant_proto::v1::{Evacuation, Phase};
 use jiff::Timestamp;
 
@@ -56,7 +57,7 @@ pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec
             (&e.reason).into(),
         ];
         // On a narrow screen the detail takes a line of its own, which a plain ending is not worth.
-        let is_plain = matches!(e.reason.as_str(), "Migrated" | "Recovered");
+        let is_plain = matches!(words::reason(e), Some(Reason::Migrated | Reason::Recovered));
         let detail = words::detail(e).and(drain_window(e, now));
         table.row(cells, (is_roomy || !is_plain).then_some(detail));
     }
@@ -81,15 +82,9 @@ pub fn tally(evacuations: &[Evacuation]) -> Line {
 
 /// The pods that are gone and those there were, while a drain has any.
 pub fn pods(evacuation: &Evacuation) -> Option<(u32, u32)> {
-    let drain = evacuation
-        .drain
-        .as_ref()
-        .filter(|_| evacuation.phase() == Phase::Draining)?;
-    Some((
-        drain.pods_done,
-        drain.pods_done.saturating_add(drain.pods_left),
-    ))
-    .filter(|(_, all)| *all > 0)
+    let drain = evacuation.drain.as_ref()?;
+    let all = drain.pods_done.saturating_add(drain.pods_left);
+    (evacuation.phase() == Phase::Draining && all > 0).then_some((drain.pods_done, all))
 }
 
 /// How much of its pods or its window an evacuation has used, and that in words.

@@ -1,5 +1,7 @@
 //! The words and colours that every view uses for the same things.
 
+use decant_core::record::Reason;
+use decant_guards::{BlockerCause, LossCause};
 use decant_proto::v1::{Blocker, DrainProgress, Evacuation, Order, Phase, VmName};
 use jiff::{SignedDuration, Timestamp};
 
@@ -74,7 +76,16 @@ pub fn has_ended(evacuation: &Evacuation) -> bool {
 }
 
 pub fn is_final(phase: Phase) -> bool {
-    phase >= Phase::Migrated
+    use Phase::*;
+    match phase {
+        Unspecified | Queued | Submitted | Migrating | Waiting | Draining | Restarting => false,
+        Migrated | Restarted | Replaced | Cancelled | Gone => true,
+    }
+}
+
+/// `None` or `Unknown` for a word from a later release, which is shown as it came.
+pub fn reason(evacuation: &Evacuation) -> Option<Reason> {
+    serde_json::from_value(evacuation.reason.as_str().into()).ok()
 }
 
 pub fn phase_name(phase: Phase) -> String {
@@ -102,12 +113,10 @@ pub fn phase(phase: Phase) -> Line {
 
 /// What an evacuation waits for, or how it ended.
 pub fn detail(evacuation: &Evacuation) -> Line {
-    let blocked = evacuation
-        .drain
-        .as_ref()
-        .filter(|_| evacuation.phase() == Phase::Draining);
-    let text = match blocked.and_then(|drain| drain.blockers.first()) {
-        Some(first) if evacuation.reason == "PodsBlocked" => blocker(first),
+    let is_blocked =
+        evacuation.phase() == Phase::Draining && reason(evacuation) == Some(Reason::PodsBlocked);
+    let text = match evacuation.drain.as_ref().and_then(|d| d.blockers.first()) {
+        Some(first) if is_blocked => blocker(first),
         _ if evacuation.message.is_empty() => evacuation.reason.clone(),
         _ => evacuation.message.clone(),
     };
@@ -127,7 +136,9 @@ pub fn blocker(blocker: &Blocker) -> String {
         ..
     } = blocker;
     match (pdb.is_empty(), message.is_empty()) {
-        _ if cause == "Terminating" => format!("pod {pod} is still terminating"),
+        _ if cause.parse() == Ok(BlockerCause::Terminating) => {
+            format!("pod {pod} is still terminating")
+        }
         (false, _) => format!("pod {pod} is held by PodDisruptionBudget {pdb}"),
         (true, false) => format!("pod {pod} is held ({cause}): {message}"),
         (true, true) => format!("pod {pod} is held ({cause})"),
@@ -136,10 +147,10 @@ pub fn blocker(blocker: &Blocker) -> String {
 
 /// The pods that a drain loses, if there are any.
 pub fn losses(drain: &DrainProgress) -> Option<String> {
-    let named = drain.lost.iter().map(|lost| match lost.cause.as_str() {
-        "NoController" => format!("{} (no controller)", lost.pod),
-        "EmptyDir" => format!("{} (emptyDir data)", lost.pod),
-        cause => format!("{} ({cause})", lost.pod),
+    let named = drain.lost.iter().map(|lost| match lost.cause.parse() {
+        Ok(LossCause::NoController) => format!("{} (no controller)", lost.pod),
+        Ok(LossCause::EmptyDir) => format!("{} (emptyDir data)", lost.pod),
+        Err(_) => format!("{} ({})", lost.pod, lost.cause),
     });
     let more = (drain.pods_lost as usize).saturating_sub(drain.lost.len());
     let all = list(named.chain((more > 0).then(|| format!("{more} more"))));
@@ -156,6 +167,30 @@ pub fn order(order: &Order) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn words_from_a_later_release_are_shown_as_they_came() {
+        let mut drain = crate::samples::drain("");
+        drain.blockers[0] = Blocker {
+            pod: "a/b".into(),
+            cause: "Hibernating".into(),
+            ..Blocker::default()
+        };
+        drain.lost[0].cause = "LocalCache".into();
+        assert_eq!(blocker(&drain.blockers[0]), "pod a/b is held (Hibernating)");
+        assert!(losses(&drain).unwrap().contains("(LocalCache)"));
+        let later = Evacuation {
+            phase: 99,
+            reason: "Teleporting".into(),
+            drain: Some(drain),
+            ..Evacuation::default()
+        };
+        assert_eq!(
+            crate::samples::text(&[detail(&later)]).trim(),
+            "Teleporting"
+        );
+        assert!(!has_ended(&later));
+    }
 
     #[test]
     fn a_length_has_two_units_at_most() {

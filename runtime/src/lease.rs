@@ -224,7 +224,8 @@ impl Elector {
             let started = Instant::now();
             next_write = match self.claim().await {
                 Ok(true) => {
-                    (backoff, failing) = (RETRY, false);
+                    backoff = RETRY;
+                    failing = false;
                     started + self.election.duration.mul_f64(RENEW_EVERY)
                 }
                 Ok(false) => started + RETRY.clone().delay(),

@@ -10,7 +10,7 @@ use decant_proto::v1::{
 };
 use decant_tests::{
     Guest, Scenario, eventually,
-    harness::{Program, Proxy, Puppet, Service},
+    harness::{FakeDecider, Program, Proxy, Service},
     kind,
     kubevirt::Vm,
     process::scratch,
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 struct Rig {
     agent: Service,
-    decider: Puppet,
+    decider: FakeDecider,
     /// Leads to the cluster, as its administrator.
     kubeconfig: String,
     cluster: Guest,
@@ -37,7 +37,7 @@ impl Rig {
     }
 
     async fn with(cluster: Guest, own: &Path) -> Result<Self> {
-        let decider = Puppet::start().await?;
+        let decider = FakeDecider::start().await?;
         cluster.add_node("node").await?;
         let launch = decider.actuator(own)?.args(["--discover"]);
         let mut agent = launch
@@ -70,8 +70,8 @@ impl Rig {
     }
 
     async fn serves(&self, name: &str) -> Result<usize> {
-        let sees_node = |heard: &decant_tests::harness::Heard| {
-            heard.open == 1 && heard.synced && heard.nodes.contains_key("node")
+        let sees_node = |received: &decant_tests::harness::Received| {
+            received.open == 1 && received.synced && received.nodes.contains_key("node")
         };
         Ok(self.decider.until(&self.id(name), sees_node).await?.links)
     }
@@ -133,7 +133,7 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
             rig.edited(|config| config["users"][0]["user"]["token"] = "expired".into())?;
         rig.secret("a-kubeconfig", "value", &expired).await?;
         rig.decider
-            .until(&rig.id("a"), |heard| heard.partial.contains("401"))
+            .until(&rig.id("a"), |received| received.partial.contains("401"))
             .await?;
         rig.secret("a-kubeconfig", "value", &rig.kubeconfig).await?;
         let links = rig.serves("a").await?;
@@ -150,13 +150,13 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
         rig.delete(kind::SECRET, &rig.namespace, "a-kubeconfig")
             .await?;
         rig.decider
-            .until(&rig.id("a"), |heard| heard.links > links)
+            .until(&rig.id("a"), |received| received.links > links)
             .await?;
         rig.serves("a").await?;
         rig.delete(kind::SECRET, &rig.namespace, "a-admin-kubeconfig")
             .await?;
         rig.decider
-            .until(&rig.id("a"), |heard| heard.open == 0)
+            .until(&rig.id("a"), |received| received.open == 0)
             .await?;
         eventually("one guest is counted", async || {
             ensure!(rig.agent.metric("decant_guest_views{").await? == 1.0);

@@ -24,7 +24,7 @@ use self::secrets::Secrets;
 use crate::{
     guest::Agent,
     metrics::{Counted, GuestState},
-    service::Shown,
+    service::Published,
 };
 
 /// A Secret that names a guest.
@@ -142,13 +142,16 @@ impl Fleet {
                     _task: AbortOnDropHandle::new(task),
                 }
             }
-            // It gets no link, which would stand in the way of an agent inside the guest.
+            // No link is opened. The decider lets one agent act for a guest, so ours would keep one
+            // that runs inside the guest on standby.
             Err(why) => {
-                let shown = Shown {
+                let published = Published {
                     partial: Some(why),
-                    ..Shown::default()
+                    ..Published::default()
                 };
-                self.agent.guests.show(&name, watch::channel(shown).1);
+                self.agent
+                    .guests
+                    .publish(&name, watch::channel(published).1);
                 Serving::Refused {
                     _counted: self.agent.metrics.guest(GuestState::Refused),
                 }

@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
+use decant_guards::BlockerCause as Cause;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 
 use super::{
     pod::{Phase, Pod},
-    refusal::{Cause, Refusal},
+    refusal::Refusal,
 };
 use crate::object::Object;
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use decant_guards::BlockerCause as Cause;
 use decant_runtime::k8s::{self, Event, Gap, Key, Watch};
 use futures::{Stream, StreamExt, stream::select_all};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
@@ -10,14 +11,8 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::{Instrument, field::Empty, info_span};
 
-use super::{
-    Answer, Call,
-    refusal::{Cause, Refusal},
-    rules::Action,
-    view::Observation,
-    volumes::{CSI_PREFIX, Volume},
-};
-use crate::metrics::Metrics;
+use super::{Answer, Call, refusal::Refusal, rules::Action, view::Observation, volumes::Volume};
+use crate::{metrics::Metrics, node::CSI_PREFIX};
 
 /// Of one kind. A tenant's API server could list objects without end.
 const MOST_OBJECTS: usize = 50_000;
@@ -74,7 +69,7 @@ impl Calls<'_> {
                     .await;
                 let word = result
                     .as_ref()
-                    .map_or_else(|refusal| refusal.cause.name(), |()| "Accepted");
+                    .map_or_else(|refusal| refusal.cause.into(), |()| "Accepted");
                 span.record("result", word);
                 self.metrics.pod_call(name, word);
                 Answer::Removed { pod, uid, result }

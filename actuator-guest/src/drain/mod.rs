@@ -15,14 +15,14 @@ mod volumes;
 
 use std::time::Duration;
 
+use decant_guards::BlockerCause as Cause;
 use decant_runtime::{backoff::Backoff, k8s::Key};
 use jiff::{SignedDuration, Timestamp};
 
-pub use self::volumes::CSI_PREFIX;
 use self::{
     pod::{Phase, Pod},
-    progress::{Note, Notes},
-    refusal::{Cause, Refusal},
+    progress::Notes,
+    refusal::Refusal,
     rules::{Action, Facts, Need, PARALLEL_CALLS, Window, after},
     view::View,
     volumes::Volume,
@@ -31,7 +31,7 @@ use crate::node::Node;
 
 /// For a pod that a PDB blocks. The PDB's watch wakes it, so this is only a safety net.
 const BUDGET_BACKOFF: Backoff = Backoff::new(Duration::from_secs(4), Duration::from_secs(40));
-/// For any other refusal. Its calls in a minute are fewer than kubectl's twelve.
+/// For any other refusal. Over a minute this makes fewer calls than kubectl, which asks every 5 s.
 const CALL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(20));
 /// An accepted eviction shows in the watch long before this, unless admission made it a dry run.
 const ACCEPTED_WAIT: Duration = Duration::from_secs(10);
@@ -121,7 +121,9 @@ impl Drain {
     /// Goes on after a break, in which the watches and the calls in flight were dropped.
     fn resume(&mut self) {
         self.view.resume();
-        (self.removing, self.read, self.proof) = (0, Read::default(), Proof::None);
+        self.removing = 0;
+        self.read = Read::default();
+        self.proof = Proof::None;
     }
 
     fn is_done(&self) -> bool {
@@ -157,7 +159,8 @@ impl Drain {
         if next.awaited == 0 {
             return self.finish(node, window, now);
         }
-        (self.proof, self.volumes_left) = (Proof::None, 0);
+        self.proof = Proof::None;
+        self.volumes_left = 0;
         let calls = next.calls.into_iter().filter_map(|(pod, action)| {
             let target = self.view.begin_call(&pod, action)?;
             let (uid, limit) = (target.uid.clone(), window.time_for(action, target, now));
@@ -178,8 +181,7 @@ impl Drain {
 
     /// No pod is awaited. That leaves the volumes, and then the proof.
     fn finish(&mut self, node: &Node, window: Window, now: Timestamp) -> Step {
-        let unknown_claim;
-        (self.volumes_left, unknown_claim) = self.with_facts(node, window, now, |facts| {
+        let (volumes_left, unknown_claim) = self.with_facts(node, window, now, |facts| {
             let staying = self.view.pods.iter();
             let staying =
                 staying.filter(|(_, tracked)| rules::need(tracked, facts) != Need::Finished);
@@ -189,20 +191,21 @@ impl Drain {
                     ..key.clone()
                 })
             });
-            // Only a kubelet can unmount them.
+            // A volume detaches only once the kubelet has unmounted it, and this one is silent.
             if node.unreachable {
                 (0, None)
             } else {
                 self.view.volumes.left(&node.volumes, claims)
             }
         });
-        let wanted = if self.volumes_left > 0 || !self.view.attachments_known() {
+        self.volumes_left = volumes_left;
+        let wanted = if volumes_left > 0 || !self.view.attachments_known() {
             self.proof = Proof::None;
             unknown_claim.map(|claim| Call::FindVolume { claim })
         } else {
             (self.proof == Proof::None).then_some(Call::ListPods)
         };
-        let Some(call) = wanted.filter(|_| !self.read.busy) else {
+        let (Some(call), false) = (wanted, self.read.busy) else {
             return Step::default();
         };
         if let Some(retry_at) = self.read.retry_at.filter(|at| *at > now) {
@@ -257,13 +260,9 @@ impl Drain {
     }
 
     fn read_again(&mut self, error: Option<String>, now: Timestamp) {
-        let retry_at = Some(later(now, self.read.backoff.delay()));
-        self.read = Read {
-            busy: false,
-            retry_at,
-            error,
-            backoff: self.read.backoff.clone(),
-        };
+        self.read.retry_at = Some(later(now, self.read.backoff.delay()));
+        self.read.busy = false;
+        self.read.error = error;
         self.proof = Proof::None;
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use decant_guards::LossCause;
 use jiff::SignedDuration;
 use serde::Deserialize;
 
@@ -18,7 +19,7 @@ const GRACE_SECONDS: i64 = 30;
 pub struct Pod {
     pub uid: String,
     pub labels: BTreeMap<String, String>,
-    pub wish: Wish,
+    pub behavior: Behavior,
     /// The UID of the DaemonSet that controls it.
     pub daemon_set: Option<String>,
     /// What it has in common with the pod that would replace it.
@@ -36,7 +37,7 @@ pub struct Pod {
 
 /// What a pod asks of a drain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Wish {
+pub enum Behavior {
     #[default]
     Evict,
     Skip,
@@ -113,11 +114,11 @@ impl From<Wire> for Pod {
                 .map(|_| format!("{}-{}", metadata.name, volume.name)),
         };
         Self {
-            wish: match label.as_deref() {
-                _ if metadata.annotations.contains_key(MIRROR) => Wish::Skip,
-                Some("skip") => Wish::Skip,
-                Some("waitcompleted") => Wish::WaitCompleted,
-                _ => Wish::Evict,
+            behavior: match label.as_deref() {
+                _ if metadata.annotations.contains_key(MIRROR) => Behavior::Skip,
+                Some("skip") => Behavior::Skip,
+                Some("waitcompleted") => Behavior::WaitCompleted,
+                _ => Behavior::Evict,
             },
             daemon_set: daemon_set.map(|owner| owner.uid.clone()),
             family: match controller {
@@ -148,11 +149,11 @@ impl From<Wire> for Pod {
 
 impl Pod {
     /// Why evicting it loses something. A DaemonSet's pod is evicted only as an orphan.
-    pub fn loss(&self) -> Option<&'static str> {
+    pub fn loss(&self) -> Option<LossCause> {
         if !self.controlled || self.daemon_set.is_some() {
-            Some("NoController")
+            Some(LossCause::NoController)
         } else {
-            self.empty_dir.then_some("EmptyDir")
+            self.empty_dir.then_some(LossCause::EmptyDir)
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use decant_guards::BlockerCause as Cause;
 use decant_proto::v1::{Blocker, DrainProgress, LostPod};
 use decant_runtime::{
     k8s::{Key, Severity},
@@ -12,8 +13,8 @@ use jiff::Timestamp;
 use super::{
     Drain,
     budget::expected_refusal,
-    pod::{DRAIN_LABEL, Wish},
-    refusal::{Cause, Refusal},
+    pod::{Behavior, DRAIN_LABEL},
+    refusal::Refusal,
     rules::{Action, MOST_RETURNS, Need, Tracked, Window, need},
     view::Departure,
 };
@@ -56,8 +57,7 @@ impl Notes {
     pub fn blocked(&mut self, pod: &Key, refusal: &Refusal) {
         let message = format!(
             "Cannot evict {pod} ({}): {}",
-            refusal.cause.name(),
-            refusal.message
+            refusal.cause, refusal.message
         );
         self.add(Severity::Warning, "DrainBlocked", message);
     }
@@ -75,7 +75,7 @@ impl Notes {
                 &mut self.lost,
                 LostPod {
                     pod: pod.to_string(),
-                    cause: cause.into(),
+                    cause: cause.to_string(),
                 },
             );
             let message = format!("Removed {pod}, which cannot be had again as it was ({cause})");
@@ -94,31 +94,30 @@ fn count(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
 
-fn blocker(key: &Key, cause: &str, message: &str, since: Timestamp) -> Blocker {
+fn blocker(key: &Key, cause: Cause, message: &str, since: Timestamp) -> Blocker {
     Blocker {
         pod: key.to_string(),
         pdb: String::new(),
-        cause: cause.into(),
+        cause: cause.to_string(),
         message: message.into(),
         since: Some(decant_proto::timestamp(since)),
     }
 }
 
 fn refused(key: &Key, tracked: &Tracked, refusal: &Refusal, since: Timestamp) -> Blocker {
-    let budgets = tracked.budgets.iter().filter(|_| refusal.cause.is_budget());
-    let names: Vec<_> = budgets.map(|budget| budget.name.as_str()).collect();
-    let pdb = text::clean(&names.join(","), PDB_NAMES_LIMIT);
-    Blocker {
-        pdb,
-        ..blocker(key, refusal.cause.name(), &refusal.message, since)
+    let mut blocker = blocker(key, refusal.cause, &refusal.message, since);
+    if refusal.cause.is_budget() {
+        let names: Vec<_> = tracked.budgets.iter().map(|b| b.name.as_str()).collect();
+        blocker.pdb = text::clean(&names.join(","), PDB_NAMES_LIMIT);
     }
+    blocker
 }
 
 /// Why a pod is waited for although we ask nothing for it.
 fn waiting(key: &Key, tracked: &Tracked, need: Need) -> Option<Blocker> {
     let (cause, message) = match need {
         Need::Completion => (
-            "WaitCompleted",
+            Cause::WaitCompleted,
             format!("its label {DRAIN_LABEL} asks to let it finish"),
         ),
         Need::Budget => {
@@ -126,8 +125,8 @@ fn waiting(key: &Key, tracked: &Tracked, need: Need) -> Option<Blocker> {
             let refusal = Refusal::new(Cause::DisruptionBudget, message);
             return Some(refused(key, tracked, &refusal, tracked.first_seen));
         }
-        Need::Unknown if tracked.pod.wish == Wish::Unreadable => {
-            ("Unreadable", "the pod does not decode".into())
+        Need::Unknown if tracked.pod.behavior == Behavior::Unreadable => {
+            (Cause::Unreadable, "the pod does not decode".into())
         }
         _ => return None,
     };
@@ -183,7 +182,12 @@ impl Drain {
         awaited.sort_by_key(|(_, t, _)| (t.terminating_since, t.refused.as_ref().map(|r| r.1)));
         let blockers = awaited.iter().filter_map(|&(key, tracked, need)| {
             match (tracked.terminating_since, &tracked.refused) {
-                (Some(since), _) => Some(blocker(key, "Terminating", "it is shutting down", since)),
+                (Some(since), _) => Some(blocker(
+                    key,
+                    Cause::Terminating,
+                    "it is shutting down",
+                    since,
+                )),
                 (None, Some((refusal, since))) => Some(refused(key, tracked, refusal, *since)),
                 (None, None) => waiting(key, tracked, need),
             }
@@ -224,7 +228,7 @@ impl Drain {
                     &mut preview.lost,
                     LostPod {
                         pod: key.to_string(),
-                        cause: cause.into(),
+                        cause: cause.to_string(),
                     },
                 );
             }

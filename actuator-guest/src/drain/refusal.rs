@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use decant_guards::BlockerCause as Cause;
 use decant_runtime::text;
 use kube::core::Status;
 
@@ -9,38 +10,6 @@ use kube::core::Status;
 const MESSAGE_LIMIT: usize = 256;
 /// A tenant's webhook may ask for any delay, and a drain has minutes.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(120);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
-    DisruptionBudget,
-    MultipleBudgets,
-    Throttled,
-    NamespaceTerminating,
-    Webhook,
-    Forbidden,
-    /// The pod has gone or been replaced, which its watch is about to show.
-    Gone,
-    Error,
-}
-
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::DisruptionBudget => "DisruptionBudget",
-            Self::MultipleBudgets => "MultipleBudgets",
-            Self::Throttled => "Throttled",
-            Self::NamespaceTerminating => "NamespaceTerminating",
-            Self::Webhook => "Webhook",
-            Self::Forbidden => "Forbidden",
-            Self::Gone => "Gone",
-            Self::Error => "Error",
-        }
-    }
-
-    pub fn is_budget(self) -> bool {
-        matches!(self, Self::DisruptionBudget | Self::MultipleBudgets)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {

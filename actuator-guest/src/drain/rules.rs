@@ -11,13 +11,14 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     budget::{Budget, Forecast, forecast},
-    pod::{Phase, Pod, Wish},
+    pod::{Behavior, Phase, Pod},
     refusal::Refusal,
 };
 
 /// Calls in flight for one node. More only queue in a small guest's API server.
 pub const PARALLEL_CALLS: usize = 16;
-/// A pod that has come back this often will come back every time.
+/// A pod that tolerates the cordon, or names its node, is put back by its controller after each
+/// eviction. After this many returns it is taken for such a pod.
 pub const MOST_RETURNS: u8 = 3;
 /// Time for a kubelet that is only just unreachable to come back and see the pod terminating.
 pub const UNREACHABLE_WAIT: SignedDuration = SignedDuration::from_secs(5);
@@ -50,14 +51,14 @@ impl Window {
 
     /// How long a call may take. An eviction that hangs must not use up the pod's grace period.
     pub fn time_for(self, action: Action, pod: &Pod, now: Timestamp) -> Duration {
-        let delete_at = self.last_call(pod).filter(|_| action == Action::Evict);
-        delete_at.map_or(LONGEST_CALL, |time| {
-            let left = Duration::try_from(time.duration_since(now)).unwrap_or_default();
-            left.clamp(SHORTEST_CALL, LONGEST_CALL)
-        })
+        let (Action::Evict, Some(delete_at)) = (action, self.last_call(pod)) else {
+            return LONGEST_CALL;
+        };
+        let left = Duration::try_from(delete_at.duration_since(now)).unwrap_or_default();
+        left.clamp(SHORTEST_CALL, LONGEST_CALL)
     }
 
-    /// Zero would remove the pod without waiting for its containers.
+    /// At least 1: with 0 the API server removes the pod without waiting for its containers.
     fn grace_seconds(self, pod: &Pod, now: Timestamp) -> i64 {
         pod.grace
             .min(self.deadline.duration_since(now))
@@ -150,7 +151,7 @@ pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
     if pod.phase == Phase::Finished {
         return Need::Finished;
     }
-    if tracked.own || pod.wish == Wish::Skip {
+    if tracked.own || pod.behavior == Behavior::Skip {
         return Need::Stays;
     }
     match pod.daemon_set.as_deref().map(facts.daemon_set_exists) {
@@ -171,9 +172,9 @@ pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
             Need::Stuck
         };
     }
-    match pod.wish {
-        Wish::Unreadable => Need::Unknown,
-        Wish::WaitCompleted => Need::Completion,
+    match pod.behavior {
+        Behavior::Unreadable => Need::Unknown,
+        Behavior::WaitCompleted => Need::Completion,
         _ if tracked.returns < MOST_RETURNS => Need::Eviction,
         // To leave a pod is to take it down with the VM, so its PDB has a say in that too.
         _ if !facts.budgets_known => Need::Unknown,
@@ -242,7 +243,7 @@ pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
             }
             _ => Some((Action::Evict, tracked.retry_at)),
         };
-        wakes.extend(last_call.filter(|_| !late));
+        wakes.extend(last_call.filter(|time| *time > facts.now));
         match call {
             Some((action, at)) if at <= facts.now => due.push((tracked.retry_at, key, action)),
             Some((_, at)) => wakes.push(at),

@@ -8,14 +8,14 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Drain, Note, Settings, Step,
+    Drain, Settings, Step,
     calls::Calls,
     rules::{Window, after},
 };
 use crate::{
     cluster::{Cluster, NodeWatch},
     node::Node,
-    task::State,
+    status::State,
 };
 
 /// Each report may cost a write to the decider's store. A change of state is not held back.
@@ -27,7 +27,8 @@ const BATCH: usize = 1024;
 /// the tally, the backoffs and the time that each pod has been blocked.
 pub struct Job {
     drain: Drain,
-    /// The decider's clock when the job began. Another leader's clock must not shorten a wait.
+    /// The decider's clock when the job began. Waits are measured from it on our own clock, since a
+    /// new leader whose clock is ahead would otherwise cut a pod's grace period short.
     origin: (Instant, Timestamp),
 }
 
@@ -52,19 +53,13 @@ impl Job {
                 decant_proto::time(time)?.duration_since(decider_now),
             ))
         };
-        let readable = window.and_then(
-            |DrainWindow {
-                 start_time,
-                 deadline,
-                 force,
-             }| {
-                Some(Window {
-                    start: ours(start_time?)?,
-                    deadline: ours(deadline?)?,
-                    force,
-                })
-            },
-        );
+        let readable = window.and_then(|window| {
+            Some(Window {
+                start: ours(window.start_time?)?,
+                deadline: ours(window.deadline?)?,
+                force: window.force,
+            })
+        });
         readable.unwrap_or(Window {
             start: now,
             deadline: now,
@@ -97,13 +92,8 @@ impl Job {
             let (node, now) = (nodes.current().unwrap_or_default(), self.now());
             let Step { calls: due, wake } = self.drain.step(&node, window, now);
             in_flight.extend(due.into_iter().map(|call| calls.make(call)));
-            for Note {
-                severity,
-                reason,
-                message,
-            } in self.drain.take_notes(&node, window, now)
-            {
-                cluster.tell(&node, severity, reason, message);
+            for note in self.drain.take_notes(&node, window, now) {
+                cluster.emit(&node, note.severity, note.reason, note.message);
             }
 
             let state = match self.drain.trouble() {
@@ -114,7 +104,8 @@ impl Job {
             let held_back = state == reported && Instant::now() < next_report;
             if !held_back {
                 report(state.clone(), self.drain.progress(&node, window, now));
-                (reported, next_report) = (state, Instant::now() + REPORT_INTERVAL);
+                reported = state;
+                next_report = Instant::now() + REPORT_INTERVAL;
             }
 
             let wait = wake.map(|at| at.duration_since(now).try_into().unwrap_or_default());

@@ -321,7 +321,7 @@ fn force_gives_critical_and_unfinished_pods_their_grace_period_too() {
         [
             critical,
             Pod {
-                wish: pod::Wish::WaitCompleted,
+                behavior: pod::Behavior::WaitCompleted,
                 ..pod("job")
             },
         ],

@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use decant_guards::LossCause;
 use decant_runtime::{
     backoff::Backoff,
     k8s::{Event, Gap, Key},
@@ -13,7 +14,7 @@ use jiff::Timestamp;
 
 use super::{
     budget::Budget,
-    pod::{Phase, Pod, Wish},
+    pod::{Behavior, Phase, Pod},
     rules::{Action, Tracked},
     volumes::{Attachment, Volumes},
 };
@@ -31,7 +32,7 @@ pub enum Observation {
 pub struct Departure {
     pub pod: Key,
     pub action: Action,
-    pub loss: Option<&'static str>,
+    pub loss: Option<LossCause>,
 }
 
 #[derive(Debug)]
@@ -82,7 +83,7 @@ fn change<T>(event: Event<T>, gap: &mut Option<Gap>) -> Option<(Key, Option<T>)>
 }
 
 /// A kind that we may not read is done without.
-fn settled(gap: Option<&Gap>) -> bool {
+fn is_known(gap: Option<&Gap>) -> bool {
     gap.is_none_or(Gap::is_absent)
 }
 
@@ -123,17 +124,17 @@ impl View {
     }
 
     pub fn budgets_known(&self) -> bool {
-        settled(self.gaps.budgets.as_ref())
+        is_known(self.gaps.budgets.as_ref())
     }
 
     pub fn attachments_known(&self) -> bool {
-        settled(self.gaps.attachments.as_ref())
+        is_known(self.gaps.attachments.as_ref())
     }
 
     /// Every watch has listed its objects, or is done without.
     pub fn is_listed(&self) -> bool {
         let others = self.budgets_known() && self.attachments_known();
-        self.pods_known() && others && settled(self.gaps.daemon_sets.as_ref())
+        self.pods_known() && others && is_known(self.gaps.daemon_sets.as_ref())
     }
 
     /// A drain gets by without reading PDBs, but a plan would wrongly say that none blocks.
@@ -163,7 +164,9 @@ impl View {
             ("DaemonSets", daemon_sets),
             ("volumes", attachments),
         ];
-        let needed = others.into_iter().filter(|(_, gap)| !settled(gap.as_ref()));
+        let needed = others
+            .into_iter()
+            .filter(|(_, gap)| !is_known(gap.as_ref()));
         [("pods", pods)]
             .into_iter()
             .chain(needed)
@@ -179,7 +182,7 @@ impl View {
                 self.apply_pod(
                     key,
                     Pod {
-                        wish: Wish::Unreadable,
+                        behavior: Behavior::Unreadable,
                         ..Pod::default()
                     },
                     now,
@@ -225,7 +228,9 @@ impl View {
     /// Notes that a call for the pod begins.
     pub fn begin_call(&mut self, key: &Key, action: Action) -> Option<&Pod> {
         let tracked = self.pods.get_mut(key)?;
-        (tracked.calling, tracked.changed, tracked.last_call) = (true, false, Some(action));
+        tracked.calling = true;
+        tracked.changed = false;
+        tracked.last_call = Some(action);
         Some(&tracked.pod)
     }
 
@@ -290,7 +295,7 @@ impl View {
     /// Reads success from the watch, which may be ahead of the call's answer or outlive the call.
     fn depart(&mut self, key: &Key, tracked: &Tracked) {
         let was_refused = tracked.refused.is_some() && !tracked.calling;
-        let Some(action) = tracked.last_call.filter(|_| !was_refused) else {
+        let (Some(action), false) = (tracked.last_call, was_refused) else {
             return;
         };
         let family = (key.namespace.clone(), tracked.pod.family.clone());
@@ -307,9 +312,11 @@ impl View {
 
     fn count_done(&mut self, tracked: &Tracked) {
         let Pod {
-            wish, daemon_set, ..
+            behavior,
+            daemon_set,
+            ..
         } = &tracked.pod;
-        let staying = tracked.own || *wish == Wish::Skip || daemon_set.is_some();
+        let staying = tracked.own || *behavior == Behavior::Skip || daemon_set.is_some();
         self.done += u32::from(tracked.last_call.is_some() || !staying);
     }
 

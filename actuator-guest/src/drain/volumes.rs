@@ -7,9 +7,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use decant_runtime::k8s::Key;
 use serde::Deserialize;
 
-/// How the unique name of a CSI volume begins in a Node's status.
-pub const CSI_PREFIX: &str = "kubernetes.io/csi/";
-
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Attachment {
@@ -32,10 +29,7 @@ struct Source {
 impl Attachment {
     /// The PersistentVolume that it attaches to `node`.
     pub fn volume_on(self, node: &str) -> Option<String> {
-        self.spec
-            .source
-            .persistent_volume_name
-            .filter(|_| self.spec.node_name == node)
+        (self.spec.node_name == node).then_some(self.spec.source.persistent_volume_name?)
     }
 }
 
@@ -75,6 +69,6 @@ impl Volumes {
             .filter(|name| !kept.contains(name))
             .count();
         let left = attached.max(in_status.iter().filter(|name| !kept.contains(name)).count());
-        (left, unknown.filter(|_| left > 0))
+        (left, if left > 0 { unknown } else { None })
     }
 }

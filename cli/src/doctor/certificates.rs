@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
 use kube::{Api, Client};
 
-use super::{error, warning};
+use super::finding::{error, warning};
 use crate::words;
 
 const CHECK: &str = "certificates";

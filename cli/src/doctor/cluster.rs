@@ -5,7 +5,11 @@ use decant_runtime::k8s;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use super::{certificates, error, rights, warning};
+use super::{
+    certificates,
+    finding::{error, warning},
+    rights::{self, component},
+};
 use crate::args::Global;
 
 const API_VERSION: &str = "decant.dev/v1alpha1";
@@ -53,13 +57,6 @@ pub async fn check(global: &Global) -> Result<Vec<Finding>, Finding> {
         findings.extend(rights::check(&client, deployment, &namespace, has_cluster_api).await);
     }
     Ok(findings)
-}
-
-pub fn component(deployment: &Deployment) -> &str {
-    deployment
-        .labels()
-        .get("app.kubernetes.io/component")
-        .map_or("", String::as_str)
 }
 
 /// True too if that cannot be found out.

@@ -4,11 +4,13 @@
 
 mod certificates;
 mod cluster;
+mod finding;
 mod rights;
 
 use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding};
 use jiff::Timestamp;
 
+use self::finding::error;
 use crate::{
     agents,
     args::Global,
@@ -69,33 +71,6 @@ async fn ask_decider(global: &Global) -> Result<Vec<Finding>, Finding> {
     let fix = "Mend the connection; `kubectl logs deployment/decant-decider` in its namespace says why a decider does not start.";
     ask.await
         .map_err(|failure: Failure| error("decider", "", failure.message(), fix))
-}
-
-fn error(
-    check: &str,
-    subject: &str,
-    message: impl Into<String>,
-    fix: impl Into<String>,
-) -> Finding {
-    Finding {
-        error: true,
-        ..warning(check, subject, message, fix)
-    }
-}
-
-fn warning(
-    check: &str,
-    subject: &str,
-    message: impl Into<String>,
-    fix: impl Into<String>,
-) -> Finding {
-    Finding {
-        check: check.into(),
-        error: false,
-        subject: subject.into(),
-        message: message.into(),
-        fix: fix.into(),
-    }
 }
 
 pub fn view(ran: &[&str], findings: &[Finding], screen: &Screen) -> Vec<Line> {

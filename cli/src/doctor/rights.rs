@@ -13,7 +13,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, ResourceExt, api::PostParams};
 
-use super::{cluster::component, error, warning};
+use super::finding::{error, warning};
 use crate::words;
 
 /// The charts make their Roles from the same file.
@@ -25,6 +25,14 @@ struct Set {
     /// What is lost without these rules. Absent if the program cannot work without them.
     without: Option<String>,
     rules: Vec<PolicyRule>,
+}
+
+/// Which of the programs a Deployment runs.
+pub fn component(deployment: &Deployment) -> &str {
+    deployment
+        .labels()
+        .get("app.kubernetes.io/component")
+        .map_or("", String::as_str)
 }
 
 pub async fn check(

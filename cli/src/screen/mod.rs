@@ -55,7 +55,7 @@ impl Screen {
             format,
             wide: format == Format::Wide,
             width: width.map(|width| usize::from(width).max(NARROWEST)),
-            height: size.filter(|_| terminal).map(|size| size.ws_row.into()),
+            height: size.and_then(|size| terminal.then_some(size.ws_row.into())),
             colour: terminal && set("NO_COLOR").is_none(),
             zone: TimeZone::system(),
         }

@@ -18,7 +18,9 @@ impl Painter {
     ) -> Result {
         // The terminal may have been resized.
         let mut screen = Screen::detect(screen.format);
-        screen.height = screen.height.filter(|_| !is_last);
+        if is_last {
+            screen.height = None;
+        }
         write(&self.codes(view(&screen), &screen))
     }
 

@@ -105,7 +105,10 @@ impl Table {
                 *width = cell.width().max(*width);
             }
         }
-        let room = screen.width.filter(|_| !screen.wide).unwrap_or(usize::MAX);
+        let room = match screen.width {
+            Some(width) if !screen.wide => width,
+            _ => usize::MAX,
+        };
         while widths
             .iter()
             .map(|width| width + GAP)

@@ -28,14 +28,15 @@ pub struct Board {
 impl Board {
     pub fn lose(&mut self, why: String) {
         self.snapshot.clear();
-        (self.is_synced, self.lost) = (false, Some(why));
+        self.is_synced = false;
+        self.lost = Some(why);
     }
 
-    /// Returns the events that are news: a reconnection repeats nothing.
+    /// Returns the events that change the board, so that a reconnection repeats nothing.
     pub fn apply(&mut self, response: WatchEvacuationsResponse) -> Vec<WatchEvacuationsResponse> {
         let now = words::now(response.now);
         self.clock = Some((now, Instant::now()));
-        let news = match response.event {
+        let changes = match response.event {
             Some(Event::Evacuation(evacuation)) if !self.is_synced => {
                 self.snapshot.push(evacuation);
                 Vec::new()
@@ -50,7 +51,8 @@ impl Board {
             Some(Event::Synced(_)) if !self.is_synced => self.sync(now),
             _ => Vec::new(),
         };
-        news.into_iter()
+        changes
+            .into_iter()
             .map(|event| WatchEvacuationsResponse {
                 now: response.now,
                 event: Some(event),
@@ -59,7 +61,8 @@ impl Board {
     }
 
     fn sync(&mut self, now: Timestamp) -> Vec<Event> {
-        (self.is_synced, self.lost) = (true, None);
+        self.is_synced = true;
+        self.lost = None;
         let snapshot = std::mem::take(&mut self.snapshot);
         let is_first = self.horizon.is_none();
         let starts = snapshot
@@ -70,14 +73,14 @@ impl Board {
         let gone = self
             .rows
             .extract_if(.., |name, _| snapshot.iter().all(|e| e.name != *name));
-        let mut news: Vec<_> = gone.map(|(name, _)| Event::Removed(name)).collect();
-        news.extend(
+        let mut changes: Vec<_> = gone.map(|(name, _)| Event::Removed(name)).collect();
+        changes.extend(
             snapshot
                 .into_iter()
                 .filter_map(|evacuation| self.put(evacuation)),
         );
-        news.extend(is_first.then_some(Event::Synced(true)));
-        news
+        changes.extend(is_first.then_some(Event::Synced(true)));
+        changes
     }
 
     fn put(&mut self, evacuation: Evacuation) -> Option<Event> {
@@ -150,20 +153,20 @@ mod tests {
     use super::*;
     use crate::samples::{at, evacuation};
 
-    /// Sends a snapshot, and returns the news.
+    /// Sends a snapshot, and returns the changes.
     fn connect(board: &mut Board, now: i64, evacuations: &[&Evacuation]) -> Vec<String> {
         let events = evacuations
             .iter()
             .map(|&e| Event::Evacuation(e.clone()))
             .chain([Event::Synced(true)]);
         let now = Some(decant_proto::timestamp(at(now)));
-        let news = events.flat_map(|event| {
+        let changes = events.flat_map(|event| {
             board.apply(WatchEvacuationsResponse {
                 now,
                 event: Some(event),
             })
         });
-        let names = news.filter_map(|response| match response.event? {
+        let names = changes.filter_map(|response| match response.event? {
             Event::Evacuation(e) => Some(format!("{} {:?}", e.name, e.phase())),
             Event::Removed(name) => Some(format!("{name} removed")),
             Event::Synced(_) => None,
@@ -185,9 +188,9 @@ mod tests {
         board.lose("the leader went".into());
         let ended = evacuation("a/ends", &[(100, Migrating), (115, Migrated)]);
         let brief = evacuation("a/brief", &[(112, Migrating), (118, Migrated)]);
-        let news = connect(&mut board, 120, &[&old, &same, &ended, &brief]);
+        let changes = connect(&mut board, 120, &[&old, &same, &ended, &brief]);
         assert_eq!(
-            news,
+            changes,
             ["a/goes removed", "a/ends Migrated", "a/brief Migrated"]
         );
     }

@@ -41,8 +41,10 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Watch) -> Result {
             Some(update) = feed.next() => match update? {
                 Update::Event(response) => {
                     look_at = Instant::now();
-                    for change in board.apply(*response).iter().filter(|_| painter.is_none()) {
-                        screen.show("WatchEvacuationsResponse", change, || log(change, screen))?;
+                    for change in &board.apply(*response) {
+                        if painter.is_none() {
+                            screen.show("WatchEvacuationsResponse", change, || log(change, screen))?;
+                        }
                     }
                 }
                 Update::Lost(why) => {

@@ -17,6 +17,8 @@ use crate::lock;
 const EPOCH_MEMORY: Duration = Duration::from_secs(300);
 /// A message that sat this long in a frozen process or a stalled link may have been withdrawn since.
 const STALE_AFTER: SignedDuration = SignedDuration::from_secs(15);
+/// Far above [`STALE_AFTER`], past which an overtaken command is refused for being late.
+const GENERATION_MEMORY: Duration = Duration::from_secs(600);
 /// Two machines' clocks may run apart by one part in this many, ten times what poor ones do.
 const DRIFT: u32 = 1000;
 
@@ -47,24 +49,29 @@ impl Epochs {
     }
 }
 
-/// The highest generation of each key within one epoch.
+/// The highest generation of each key within one epoch, and when it came. A key is forgotten after
+/// [`GENERATION_MEMORY`], or a long term would keep every VM that it ever commanded.
 #[derive(Default)]
 pub(super) struct Generations {
     epoch: u64,
-    by_key: HashMap<String, u64>,
+    by_key: HashMap<String, (u64, Instant)>,
 }
 
 impl Generations {
-    pub fn admit(&mut self, epoch: u64, key: &str, generation: u64) -> bool {
-        if epoch != self.epoch {
-            *self = Self {
-                epoch,
-                by_key: HashMap::new(),
-            };
+    pub fn admit(&mut self, epoch: u64, key: &str, generation: u64, now: Instant) -> bool {
+        if std::mem::replace(&mut self.epoch, epoch) != epoch {
+            self.by_key.clear();
         }
-        let highest = self.by_key.entry(key.to_owned()).or_default();
-        *highest = generation.max(*highest);
-        *highest == generation
+        // Only when the map would grow, so that the cost per command stays constant.
+        if self.by_key.len() == self.by_key.capacity() {
+            self.by_key
+                .retain(|_, (_, at)| now - *at < GENERATION_MEMORY);
+            self.by_key.reserve(self.by_key.len());
+        }
+        let highest = self.by_key.get(key).map_or(0, |(highest, _)| *highest);
+        self.by_key
+            .insert(key.to_owned(), (generation.max(highest), now));
+        generation >= highest
     }
 }
 
@@ -129,10 +136,21 @@ mod tests {
 
     #[test]
     fn generations_only_grow_within_a_key_and_an_epoch() {
-        let mut generations = Generations::default();
-        assert!(generations.admit(1, "a", 5) && generations.admit(1, "a", 5));
-        assert!(!generations.admit(1, "a", 4));
-        assert!(generations.admit(1, "b", 1) && generations.admit(2, "a", 1));
+        let (mut generations, now) = (Generations::default(), Instant::now());
+        let mut admit = |epoch, key, generation| generations.admit(epoch, key, generation, now);
+        assert!(admit(1, "a", 5) && admit(1, "a", 5));
+        assert!(!admit(1, "a", 4));
+        assert!(admit(1, "b", 1) && admit(2, "a", 1));
+    }
+
+    #[test]
+    fn generations_of_keys_long_unused_are_forgotten() {
+        let (mut generations, start) = (Generations::default(), Instant::now());
+        for n in 0..10_000 {
+            generations.admit(1, &n.to_string(), 2, start + MINUTE * n);
+        }
+        assert!(generations.by_key.len() < 100);
+        assert!(!generations.admit(1, "9995", 1, start + MINUTE * 10_000));
     }
 
     #[test]
@@ -155,7 +173,7 @@ mod tests {
 
     #[test]
     fn a_delay_that_grows_slowly_is_refused_and_clocks_that_drift_are_not() {
-        let hear = |every: Duration, lost_each_time: Duration| {
+        let receive = |every: Duration, lost_each_time: Duration| {
             let (clock, start) = (Clock::default(), Instant::now());
             (0..100).try_for_each(|n| {
                 clock.set(
@@ -164,7 +182,7 @@ mod tests {
                 )
             })
         };
-        assert!(hear(Duration::from_secs(1), Duration::from_secs(1)).is_err());
-        assert!(hear(MINUTE * 60, Duration::from_secs(1)).is_ok());
+        assert!(receive(Duration::from_secs(1), Duration::from_secs(1)).is_err());
+        assert!(receive(MINUTE * 60, Duration::from_secs(1)).is_ok());
     }
 }

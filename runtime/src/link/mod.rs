@@ -210,7 +210,7 @@ impl Driver {
             Some(Message::Command(command)) => {
                 if !self
                     .generations
-                    .admit(epoch, &command.key, command.generation)
+                    .admit(epoch, &command.key, command.generation, Instant::now())
                 {
                     return tracing::warn!(key = command.key, "refusing an older command");
                 }
@@ -231,12 +231,13 @@ impl Driver {
         }
     }
 
-    /// Returns whether this is news.
+    /// Returns whether the state has changed.
     fn show(&self, acting: bool, message: &str) -> bool {
         self.state.send_if_modified(|state| {
-            let news = state.acting != acting || state.message != message;
-            (state.acting, state.message) = (acting, message.to_owned());
-            news
+            let changed = state.acting != acting || state.message != message;
+            state.acting = acting;
+            state.message = message.to_owned();
+            changed
         })
     }
 

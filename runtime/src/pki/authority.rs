@@ -239,10 +239,11 @@ mod tests {
 
     #[test]
     fn a_signing_request_cannot_choose_its_identity_or_become_a_ca() {
-        let mut wish = CertificateParams::default();
-        wish.subject_alt_names = vec![SanType::URI(Identity::Decider.uri().try_into().unwrap())];
-        wish.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let request = wish
+        let mut requested = CertificateParams::default();
+        requested.subject_alt_names =
+            vec![SanType::URI(Identity::Decider.uri().try_into().unwrap())];
+        requested.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let request = requested
             .serialize_request(&KeyPair::generate().unwrap())
             .unwrap()
             .pem()

@@ -17,7 +17,7 @@ use decant_tests::{
     cluster::Request,
     eventually,
     guest::pod_template,
-    harness::{Heard, Launch, Program, Proxy, Puppet, Service, in_guest_kubeconfig},
+    harness::{FakeDecider, Launch, Program, Proxy, Received, Service, in_guest_kubeconfig},
     kind, secs, stays,
 };
 use serde_json::{Value, json};
@@ -29,7 +29,7 @@ const HOUR: Duration = secs(3600);
 /// A guest with one Node, its agent, and a decider played by the test. It derefs to the guest.
 struct Rig {
     agent: Service,
-    decider: Puppet,
+    decider: FakeDecider,
     /// The agent's ways to the decider and to the API server.
     link: Proxy,
     api: Proxy,
@@ -43,7 +43,7 @@ impl Rig {
 
     async fn with(guest: Guest, adjust: impl FnOnce(Launch) -> Launch) -> Result<Self> {
         guest.add_node(NODE).await?;
-        let decider = Puppet::start().await?;
+        let decider = FakeDecider::start().await?;
         let (link, api) = (
             Proxy::to(decider.addr).await?,
             Proxy::to(guest.addr()).await?,
@@ -60,11 +60,11 @@ impl Rig {
             api,
             guest,
         };
-        rig.hears(|heard| heard.synced).await?;
+        rig.until(|received| received.synced).await?;
         Ok(rig)
     }
 
-    async fn hears(&self, check: impl Fn(&Heard) -> bool) -> Result<Heard> {
+    async fn until(&self, check: impl Fn(&Received) -> bool) -> Result<Received> {
         self.decider.until(GUEST, check).await
     }
 
@@ -78,7 +78,7 @@ impl Rig {
     }
 
     fn drain_within(&self, length: Duration, force: bool) {
-        let window = Some(Puppet::window(length, force));
+        let window = Some(FakeDecider::window(length, force));
         self.give(NodeCommand {
             window,
             ..command(NodeIntent::Drain)

@@ -5,10 +5,10 @@ use decant_tests::{harness::Collector, process::Output, run, tools::Tool};
 use super::*;
 
 #[test]
-fn the_decider_hears_of_changes_to_nodes_but_not_of_heartbeats() {
+fn the_decider_is_sent_changes_to_nodes_but_no_heartbeats() {
     run(async {
         let rig = Rig::start().await?;
-        let before = rig.hears(|heard| heard.nodes[NODE].ready).await?;
+        let before = rig.until(|received| received.nodes[NODE].ready).await?;
         let beat = |node: &mut Value| {
             node["status"]["conditions"][0]["lastHeartbeatTime"] = "2001-01-01T00:00:00Z".into();
         };
@@ -20,7 +20,7 @@ fn the_decider_hears_of_changes_to_nodes_but_not_of_heartbeats() {
         let patch = json!({"metadata": metadata, "spec": {"providerID": "kubevirt://vm"}});
         let object = rig.patch(kind::NODE, "", NODE, patch).await?;
 
-        let heard = rig.hears(|heard| heard.nodes[NODE].held).await?;
+        let received = rig.until(|received| received.nodes[NODE].held).await?;
         let expected = decant_proto::v1::Node {
             name: NODE.into(),
             provider_id: "kubevirt://vm".into(),
@@ -34,11 +34,11 @@ fn the_decider_hears_of_changes_to_nodes_but_not_of_heartbeats() {
             ..<_>::default()
         };
         assert_eq!(
-            (&heard.nodes[NODE], heard.updates),
+            (&received.nodes[NODE], received.updates),
             (&expected, before.updates + 1)
         );
         rig.delete(kind::NODE, "", NODE).await?;
-        rig.hears(|heard| heard.nodes.is_empty()).await?;
+        rig.until(|received| received.nodes.is_empty()).await?;
         assert!(rig.writes(0, |_| true).await?.is_empty());
         Ok(())
     });
@@ -55,7 +55,7 @@ fn a_cordon_is_one_write_with_its_mark_and_is_kept_until_it_is_released() {
             })
             .await?;
             let ours = |node: &decant_proto::v1::Node| node.cordoned && node.cordon == Some(mark());
-            rig.hears(|heard| heard.nodes.get(NODE).is_some_and(ours))
+            rig.until(|received| received.nodes.get(NODE).is_some_and(ours))
                 .await
         };
         rig.give(command(NodeIntent::Cordon));
@@ -72,7 +72,7 @@ fn a_cordon_is_one_write_with_its_mark_and_is_kept_until_it_is_released() {
         rig.set_cordon(NODE, false).await?;
         marked().await?;
         rig.delete(kind::NODE, "", NODE).await?;
-        rig.hears(|heard| heard.nodes.is_empty()).await?;
+        rig.until(|received| received.nodes.is_empty()).await?;
         rig.add_node(NODE).await?;
         marked().await?;
 
@@ -101,7 +101,10 @@ fn a_cordon_that_was_there_first_stays_unless_it_is_adopted() {
         }
         assert!(rig.is_cordoned(NODE).await?);
         assert_eq!(
-            rig.hears(|heard| heard.nodes[NODE].cordoned).await?.nodes[NODE].cordon,
+            rig.until(|received| received.nodes[NODE].cordoned)
+                .await?
+                .nodes[NODE]
+                .cordon,
             None
         );
 
@@ -164,7 +167,7 @@ fn a_notice_is_a_condition_and_an_event_until_it_is_taken_back() {
                 node.condition("DecantRestartPending").unwrap()["message"],
                 notice
             );
-            assert!(rig.decider.heard(GUEST).nodes[NODE].announced);
+            assert!(rig.decider.received(GUEST).nodes[NODE].announced);
             assert_eq!(rig.event("RestartPending").await?, "restarts by 12:00");
         }
         assert!(!rig.is_cordoned(NODE).await?);
@@ -181,7 +184,7 @@ fn a_node_that_does_not_exist_is_not_drained() {
     run(async {
         let rig = Rig::start().await?;
         rig.delete(kind::NODE, "", NODE).await?;
-        rig.hears(|heard| heard.nodes.is_empty()).await?;
+        rig.until(|received| received.nodes.is_empty()).await?;
         rig.drain();
         assert_eq!(
             rig.reports(Outcome::Refused).await?.message,
@@ -203,7 +206,7 @@ fn a_gap_in_the_view_is_reported_and_the_drain_goes_on_after_it() {
         rig.drain();
         rig.progress(|progress| progress.pods_done == 1).await?;
         rig.api.cut();
-        rig.hears(|heard| !heard.synced && heard.partial.contains("unreachable"))
+        rig.until(|received| !received.synced && received.partial.contains("unreachable"))
             .await?;
         assert!(rig.agent.unready().await?.contains("nodes: not ready"));
         rig.open_pdb("second").await?;
@@ -257,13 +260,13 @@ fn a_drain_shows_in_the_agents_state_metrics_and_spans() {
             let spans = collector.spans();
             let drain = spans
                 .iter()
-                .find(|span| span.name == "drain" && span.parent == Puppet::SPAN);
+                .find(|span| span.name == "drain" && span.parent == FakeDecider::SPAN);
             for call in ["cordon node", "evict pod", "list pods"] {
                 let mut beneath = spans
                     .iter()
                     .filter(|s| drain.is_some_and(|d| s.parent == d.id));
                 ensure!(
-                    beneath.any(|s| s.name == call && s.trace == Puppet::TRACE),
+                    beneath.any(|s| s.name == call && s.trace == FakeDecider::TRACE),
                     "{spans:#?}"
                 );
             }
@@ -285,7 +288,7 @@ fn wrong_flags_get_one_line_with_the_cause() {
             ("--discover --stuck-pod-timeout=60", "with a unit"),
             ("--discover", "cannot use the kubeconfig missing"),
         ] {
-            let launch = Puppet::start().await?.actuator("missing".as_ref())?;
+            let launch = FakeDecider::start().await?.actuator("missing".as_ref())?;
             let Output { code, stderr, .. } = launch.args(args.split(' ')).output().await?;
             assert!(
                 code > Some(0) && stderr.lines().count() == 1 && stderr.contains(cause),
@@ -303,7 +306,7 @@ fn a_variable_that_turns_discovery_off_does_not_turn_it_on() {
             ("--log-format=text", "pass --guest"),
             ("--guest=a/b", "cannot use the kubeconfig missing"),
         ] {
-            let launch = Puppet::start().await?.actuator("missing".as_ref())?;
+            let launch = FakeDecider::start().await?.actuator("missing".as_ref())?;
             let launch = launch.env("DECANT_DISCOVER", "false").args([arg]);
             let stderr = launch.output().await?.stderr;
             assert!(stderr.contains(cause), "{stderr}");

@@ -253,7 +253,7 @@ fn progress_is_reported_at_a_bounded_rate() {
         }
         rig.done().await?;
         let (reports, seconds) = (
-            rig.decider.heard(GUEST).reports.len(),
+            rig.decider.received(GUEST).reports.len(),
             start.elapsed().as_secs(),
         );
         assert!(

@@ -15,7 +15,7 @@ use decant_tests::{
 const SHORT_LEASE: &str = "--lease-duration=4s";
 
 /// Waits until the phase's command has been carried out, so that a fault can make it happen twice.
-async fn settle(s: &Scenario, phase: &str) -> Result<()> {
+async fn takes_effect(s: &Scenario, phase: &str) -> Result<()> {
     eventually(&format!("{phase} has taken effect"), async || {
         ensure!(match phase {
             "Submitted" => s.journal().migrations.len() >= 2,
@@ -34,7 +34,7 @@ async fn blocked_drain(setup: Setup) -> Result<Scenario> {
     s.add([s.vm("vm").not_migratable()]).await?;
     s.guest().block_drain("vm").await?;
     s.mark_host(0).await?;
-    settle(&s, "Draining").await?;
+    takes_effect(&s, "Draining").await?;
     Ok(s)
 }
 

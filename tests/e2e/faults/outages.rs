@@ -11,7 +11,7 @@ use decant_tests::{
     run, secs, stays,
 };
 
-use super::{SHORT_LEASE, blocked_drain, restarted_once, settle};
+use super::{SHORT_LEASE, blocked_drain, restarted_once, takes_effect};
 
 const PHASES: [&str; 6] = [
     "Queued",
@@ -51,7 +51,7 @@ async fn journey(setup: Setup, mut fault: impl Fault) -> Result<()> {
 
     for phase in PHASES {
         s.reaches("vm", phase).await?;
-        settle(&s, phase).await?;
+        takes_effect(&s, phase).await?;
         fault.strike(&mut s, phase).await?;
         assert_eq!(
             s.deleted().len(),

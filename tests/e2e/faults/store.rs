@@ -10,7 +10,7 @@ use decant_tests::{
 };
 use serde_json::json;
 
-use super::{blocked_drain, counts, restarted_once, settle};
+use super::{blocked_drain, counts, restarted_once, takes_effect};
 
 #[test]
 fn nothing_new_is_commanded_while_the_store_cannot_be_written() {
@@ -76,7 +76,7 @@ fn a_record_that_is_deleted_while_no_decider_runs_leaves_no_node_cordoned() {
         let mut s = blocked_drain(Scenario::setup()).await?;
         s.change("vm", |vm| vm.boot = Boot::NEVER);
         s.guest().unblock_drain("vm").await?;
-        settle(&s, "Restarting").await?;
+        takes_effect(&s, "Restarting").await?;
         delete_records_unseen(&mut s).await?;
         assert!(s.guest().is_cordoned("vm").await?);
 

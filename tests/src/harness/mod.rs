@@ -5,16 +5,16 @@
 
 mod chart;
 mod collector;
+mod fake_decider;
 mod install;
 mod proxy;
-mod puppet;
 mod scenario;
 mod service;
 
 pub use chart::render;
 pub use collector::{Collector, Span};
+pub use fake_decider::{FakeDecider, Received};
 pub use install::{INFRA, Install, in_guest_kubeconfig};
 pub use proxy::Proxy;
-pub use puppet::{Heard, Puppet};
 pub use scenario::{Scenario, Setup};
 pub use service::{Launch, Program, Service};

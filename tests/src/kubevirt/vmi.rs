@@ -278,14 +278,14 @@ async fn shut_down(space: &Space, vmi: &Value, first_pod: &Value, ran: bool) -> 
     if ran {
         pool.delay(|| pool.knobs(vmi.name(), |vm| vm.shutdown))
             .await;
-        let (guest, node, fate) = pool.knobs(vmi.name(), |vm| {
+        let (guest, node, while_down) = pool.knobs(vmi.name(), |vm| {
             (
                 vm.guest.clone(),
                 vm.node.name().to_owned(),
                 vm.boot.while_down,
             )
         });
-        match (guest, fate) {
+        match (guest, while_down) {
             (Some(guest), WhileDown::NotReady) => guest.halt_node(&node).await?,
             (Some(guest), WhileDown::Deleted) => guest.delete(kind::NODE, "", &node).await?,
             _ => {}

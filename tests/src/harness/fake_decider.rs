@@ -31,7 +31,7 @@ const SKEW: SignedDuration = SignedDuration::from_hours(-24);
 
 /// What one guest's agent has said.
 #[derive(Clone, Debug, Default)]
-pub struct Heard {
+pub struct Received {
     /// How many streams it has opened, and how many of those are open.
     pub links: usize,
     pub open: usize,
@@ -46,34 +46,34 @@ pub struct Heard {
 }
 
 #[derive(Clone, Default)]
-struct Script(watch::Sender<BTreeMap<String, Heard>>);
+struct Guests(watch::Sender<BTreeMap<String, Received>>);
 
-pub struct Puppet {
+pub struct FakeDecider {
     pub addr: SocketAddr,
-    script: Script,
+    guests: Guests,
     _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
-impl Puppet {
+impl FakeDecider {
     /// The trace, and the span in it, that every command belongs to.
     pub const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
     pub const SPAN: &str = "b7ad6b7169203331";
 
     pub async fn start() -> Result<Self> {
-        let (listener, script) = (TcpListener::bind("127.0.0.1:0").await?, Script::default());
+        let (listener, guests) = (TcpListener::bind("127.0.0.1:0").await?, Guests::default());
         let addr = listener.local_addr()?;
         let server = tonic::transport::Server::builder()
             .add_service(tonic_health::server::health_reporter().1)
-            .add_service(AgentServiceServer::new(script.clone()))
+            .add_service(AgentServiceServer::new(guests.clone()))
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
         Ok(Self {
             addr,
-            script,
+            guests,
             _server: AbortOnDropHandle::new(tokio::spawn(server)),
         })
     }
 
-    /// A guest actuator that dials this puppet. It still needs `--guest` or `--discover`.
+    /// A guest actuator that dials this fake. It still needs `--guest` or `--discover`.
     pub fn actuator(&self, kubeconfig: &Path) -> Result<Launch> {
         Ok(
             Launch::new(Program::GuestActuator, &["--plaintext".into()])?
@@ -94,11 +94,11 @@ impl Puppet {
 
     /// The guests that have ever said Hello.
     pub fn guests(&self) -> Vec<String> {
-        self.script.0.borrow().keys().cloned().collect()
+        self.guests.0.borrow().keys().cloned().collect()
     }
 
-    pub fn heard(&self, guest: &str) -> Heard {
-        self.script
+    pub fn received(&self, guest: &str) -> Received {
+        self.guests
             .0
             .borrow()
             .get(guest)
@@ -106,24 +106,24 @@ impl Puppet {
             .unwrap_or_default()
     }
 
-    pub async fn until(&self, guest: &str, check: impl Fn(&Heard) -> bool) -> Result<Heard> {
-        let mut all = self.script.0.subscribe();
+    pub async fn until(&self, guest: &str, check: impl Fn(&Received) -> bool) -> Result<Received> {
+        let mut all = self.guests.0.subscribe();
         let passed = all.wait_for(|all| all.get(guest).is_some_and(&check));
         let passed = timeout(patience(), passed).await.is_ok();
         ensure!(
             passed,
             "gave up waiting for {guest}: {:#?}",
-            self.heard(guest)
+            self.received(guest)
         );
-        Ok(self.heard(guest))
+        Ok(self.received(guest))
     }
 
     /// Gives a command for a node, or withdraws it. It is sent again after each snapshot.
     pub fn command(&self, guest: &str, node: &str, command: Option<NodeCommand>) {
-        self.script.change(guest, |heard| {
+        self.guests.change(guest, |received| {
             let command = Command {
                 key: node.into(),
-                generation: heard
+                generation: received
                     .commands
                     .get(node)
                     .map_or(1, |last| last.generation + 1),
@@ -131,8 +131,8 @@ impl Puppet {
                 traceparent: format!("00-{}-{}-01", Self::TRACE, Self::SPAN),
                 action: command.map(command::Action::Node),
             };
-            heard.send(Down::Command(command.clone()));
-            heard.commands.insert(node.into(), command);
+            received.send(Down::Command(command.clone()));
+            received.commands.insert(node.into(), command);
         });
     }
 
@@ -144,9 +144,12 @@ impl Puppet {
         check: impl Fn(&Report) -> bool,
     ) -> Result<Report> {
         let found = std::sync::OnceLock::new();
-        self.until(guest, |heard| {
-            let generation = heard.commands.get(node).map(|command| command.generation);
-            let latest = heard.reports.iter().rfind(|report| report.key == node);
+        self.until(guest, |received| {
+            let generation = received
+                .commands
+                .get(node)
+                .map(|command| command.generation);
+            let latest = received.reports.iter().rfind(|report| report.key == node);
             let passing = latest.filter(|r| Some(r.generation) == generation && check(r));
             passing.map(|r| found.get_or_init(|| r.clone())).is_some()
         })
@@ -160,36 +163,37 @@ impl Puppet {
             fastrand::u64(..),
             Some(question::Subject::Drain(node.into())),
         );
-        self.script.change(guest, |heard| {
-            heard.send(Down::Question(Question {
-                id,
-                subject,
-                ..Question::default()
-            }))
+        let question = Down::Question(Question {
+            id,
+            subject,
+            ..Question::default()
         });
-        let find = |heard: &Heard| heard.answers.iter().find(|a| a.id == id)?.result.clone();
-        find(&self.until(guest, |heard| find(heard).is_some()).await?).context("no answer")
+        self.guests
+            .change(guest, |received| received.send(question));
+        let find = |got: &Received| got.answers.iter().find(|a| a.id == id)?.result.clone();
+        find(&self.until(guest, |got| find(got).is_some()).await?).context("no answer")
     }
 }
 
-impl Script {
-    fn change(&self, guest: &str, change: impl FnOnce(&mut Heard)) {
+impl Guests {
+    fn change(&self, guest: &str, change: impl FnOnce(&mut Received)) {
         self.0
             .send_modify(|all| change(all.entry(guest.into()).or_default()));
     }
 }
 
-impl Heard {
+impl Received {
     fn send(&self, message: Down) {
         self.down
             .iter()
             .for_each(|down| drop(down.unbounded_send(message.clone())));
     }
 
-    fn hear(&mut self, message: Up) {
+    fn on_message(&mut self, message: Up) {
         match message {
             Up::Partial(Partial { reason }) => {
-                (self.synced, self.partial) = (false, reason);
+                self.synced = false;
+                self.partial = reason;
                 self.nodes.clear();
             }
             Up::Guest(update) => {
@@ -217,7 +221,7 @@ impl Heard {
 }
 
 #[tonic::async_trait]
-impl AgentService for Script {
+impl AgentService for Guests {
     type LinkStream = BoxStream<'static, Result<LinkResponse, Status>>;
 
     async fn link(
@@ -233,20 +237,22 @@ impl AgentService for Script {
             return Err(Status::invalid_argument("expected a guest's Hello"));
         };
         let (down, responses) = unbounded();
-        self.change(&guest, |heard| {
-            (heard.links, heard.open) = (heard.links + 1, heard.open + 1);
-            (heard.synced, heard.down) = (false, Some(down));
-            heard.send(Down::Welcome(Welcome {}));
+        self.change(&guest, |received| {
+            received.links += 1;
+            received.open += 1;
+            received.synced = false;
+            received.down = Some(down);
+            received.send(Down::Welcome(Welcome {}));
         });
-        let script = self.clone();
+        let guests = self.clone();
         tokio::spawn(async move {
             while let Ok(Some(LinkRequest {
                 message: Some(message),
             })) = up.message().await
             {
-                script.change(&guest, |heard| heard.hear(message));
+                guests.change(&guest, |received| received.on_message(message));
             }
-            script.change(&guest, |heard| heard.open -= 1);
+            guests.change(&guest, |received| received.open -= 1);
         });
         let responses = responses.map(|message| {
             let now = Some(timestamp(Timestamp::now() + SKEW));
@@ -260,6 +266,6 @@ impl AgentService for Script {
     }
 
     async fn renew(&self, _: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
-        Err(Status::unimplemented("the puppet speaks plaintext"))
+        Err(Status::unimplemented("the fake speaks plaintext"))
     }
 }
