@@ -7,11 +7,14 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 DEV := $(TARGET)/debug/decant-dev
 tool = "$$($(DEV) tools $(1))"
 
+# The simulation switches on the fault points of whatever is built together with it.
+PRODUCT := --workspace --exclude decant-tests --exclude decant-sim
+
 .PHONY: build debug demo sandbox test lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
-	cargo build --locked --release --workspace --exclude decant-tests
+	cargo build --locked --release $(PRODUCT)
 
 debug:
 	cargo build --locked --workspace
@@ -44,7 +47,7 @@ image:
 
 # `make bench ONLY=queue` runs one benchmark.
 bench:
-	cargo build --locked --release --workspace
+	cargo build --locked --release --workspace --exclude decant-sim
 	@$(TARGET)/release/decant-dev bench $(ONLY)
 
 soak:

@@ -17,7 +17,7 @@ if [ "$cpu" != "$(uname -m)" ]; then
 fi
 
 RUSTFLAGS="-C target-feature=+crt-static -C linker=$cpu-linux-gnu-gcc -C strip=symbols" \
-    cargo build --locked --release --target "$target" --workspace --exclude decant-tests
+    cargo build --locked --release --target "$target" --workspace --exclude decant-tests --exclude decant-sim
 
 built=${CARGO_TARGET_DIR:-target}/$target/release
 for program in decant decant-decider decant-actuator-infra decant-actuator-guest; do

@@ -125,6 +125,7 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
         "VM started",
         "Machine deleted",
         "mark cleared",
+        "plan compared",
         "cordon",
         "uncordon",
         "remediation mark written",

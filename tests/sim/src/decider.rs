@@ -183,7 +183,7 @@ impl Sim {
         }
     }
 
-    pub fn input(&mut self, term: usize, mut input: Input) {
+    pub fn input(&mut self, term: usize, input: Input) {
         let now = self.time_of(term);
         let Some(core) = &mut self.terms[term].core else {
             return;
@@ -194,7 +194,7 @@ impl Sim {
             emit!(self.agenda, "  leader {term} receives: {line}");
         }
         self.checker.on_input(term, &input, now);
-        (self.sabotage.input)(&mut input);
+
         core.apply(input, now);
         self.reconcile_soon(term);
     }
@@ -210,12 +210,12 @@ impl Sim {
         let (now, it) = (self.time_of(term), &mut self.terms[term]);
         (it.reconcile_due, it.reconciled_at) = (false, self.agenda.now);
         let Some(core) = &mut it.core else { return };
-        let mut output = core.reconcile(now);
+        let output = core.reconcile(now);
         if core.deposed_by().is_some() {
             self.agenda.count("leader deposed by the store");
             return self.end_term(term, 100);
         }
-        (self.sabotage.output)(&mut output);
+
         (self.checker).decided(term, now, core, &output, &self.world, &self.store);
 
         let wake = output.wake.map(|wake| ms(wake) - it.skew);
@@ -240,7 +240,11 @@ impl Sim {
                 "leader {term} commands {}",
                 trace::dispatch(&dispatch)
             );
+            let target = dispatch.command.is_some().then(|| dispatch.target.clone());
             self.send_down(term, dispatch);
+            if let Some(target) = target {
+                self.ambush(&target);
+            }
         }
     }
 

@@ -9,8 +9,9 @@ mod capi;
 mod check;
 mod coverage;
 mod decider;
+mod fault_points;
 mod faults;
-
+mod plan;
 mod sim;
 mod soak;
 mod store;
@@ -26,9 +27,9 @@ use std::{
     time::Instant,
 };
 
-use clap::Parser;
+use clap::{Parser, builder::PossibleValuesParser};
 
-use crate::{check::Rule, sim::Sabotage};
+use crate::{check::Rule, fault_points::FAULT_POINTS, sim::Setup};
 
 /// Runs the decider's core through random faults, and checks its invariants after each step.
 #[derive(Parser)]
@@ -39,19 +40,31 @@ struct Args {
     /// The first of them.
     #[arg(long, default_value_t = 0)]
     from: u64,
-    /// Stop as soon as this rule is broken.
-    #[arg(long)]
-    until: Option<Rule>,
+    /// Check only these rules.
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Rule>,
+    /// Break the product at this fault point, among the faults that bring it out.
+    #[arg(long, value_parser = PossibleValuesParser::new(FAULT_POINTS.iter().map(|it| it.name)))]
+    inject: Option<String>,
     /// Run this seed alone, and print its trace.
-    #[arg(long, conflicts_with_all = ["runs", "from", "until"])]
+    #[arg(long, conflicts_with_all = ["runs", "from"])]
     seed: Option<u64>,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
+    let point = FAULT_POINTS
+        .iter()
+        .find(|it| Some(it.name) == args.inject.as_deref());
+    let setup = Setup {
+        trace: args.seed.is_some(),
+        inject: point.map(|it| it.name),
+        faults: point.map_or(&[], |it| it.faults),
+        rules: &args.only,
+    };
     let (text, passed) = match args.seed {
         Some(seed) => {
-            let run = sim::run(seed, true, Sabotage::NONE);
+            let run = sim::run(seed, setup);
             let verdict = run.violation.as_ref().map(ToString::to_string);
             let verdict = verdict.unwrap_or("No rule was broken.".to_owned());
             let text = format!("{}\n{verdict}", run.trace.join("\n"));
@@ -60,7 +73,7 @@ fn main() -> ExitCode {
         None => {
             let started = Instant::now();
             let seeds = args.from..args.from.saturating_add(args.runs);
-            let summary = soak::soak(seeds, args.until, Sabotage::NONE);
+            let summary = soak::soak(seeds, setup, false);
             let text = format!("{summary}\nIt took {:.0?}.", started.elapsed());
             (text, summary.passed())
         }

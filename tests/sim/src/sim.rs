@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use decant_core::{Control, InfraName, Input, Output, Settings};
+use decant_core::{Control, InfraName, Input, Settings};
 
 use crate::{
     agenda::{Agenda, HOUR, MINUTE, Ms, NEVER, SECOND, emit, span},
@@ -10,7 +10,7 @@ use crate::{
     check::{Checker, Rule, Violation},
     coverage::{Coverage, CoveragePoint},
     decider::{self, Term},
-    faults::{Fault, Storm},
+    faults::{Aimed, Fault, Storm},
     store::Store,
     world::{self, Change, World},
 };
@@ -33,25 +33,23 @@ pub struct Sim {
     pub guests: Vec<guest::Agent>,
     pub checker: Checker,
     pub storm: Storm,
-    pub sabotage: Sabotage,
+
     /// Some messages are sent twice, and the core hears the echoes of its writes.
     pub repeats: bool,
     pub store_fails_until: Ms,
     steps: u32,
 }
 
-/// Makes the core seem faulty, by changing what it hears and says behind the checker's back.
-#[derive(Clone, Copy)]
-pub struct Sabotage {
-    pub input: fn(&mut Input),
-    pub output: fn(&mut Output),
-}
-
-impl Sabotage {
-    pub const NONE: Self = Self {
-        input: |_| {},
-        output: |_| {},
-    };
+/// How a run differs from the plain one that its seed stands for.
+#[derive(Clone, Copy, Default)]
+pub struct Setup<'a> {
+    pub trace: bool,
+    /// The fault point to switch on in the product.
+    pub inject: Option<&'static str>,
+    /// The kinds of fault to draw from. Empty for any.
+    pub faults: &'a [Fault],
+    /// The rules to check. Empty for all.
+    pub rules: &'a [Rule],
 }
 
 macro_rules! events {
@@ -75,6 +73,7 @@ events! {
     Infra((usize, infra::Event)),
     Guest((usize, guest::Event)),
     Fault(Fault),
+    Aimed(Aimed),
 }
 
 pub struct Run {
@@ -83,8 +82,9 @@ pub struct Run {
     pub trace: Vec<String>,
 }
 
-pub fn run(seed: u64, trace: bool, sabotage: Sabotage) -> Run {
-    let mut sim = Sim::new(Agenda::new(seed, trace), sabotage);
+pub fn run(seed: u64, setup: Setup) -> Run {
+    decant_guards::fault::inject(setup.inject);
+    let mut sim = Sim::new(Agenda::new(seed, setup.trace), setup);
     let violation = sim.play().err();
     for excuse in sim.checker.excuses.used() {
         sim.agenda.coverage.count(CoveragePoint::Excuse(excuse));
@@ -97,12 +97,15 @@ pub fn run(seed: u64, trace: bool, sabotage: Sabotage) -> Run {
 }
 
 impl Sim {
-    fn new(mut agenda: Agenda, sabotage: Sabotage) -> Self {
-        let mut world = World::random(&mut agenda);
+    fn new(mut agenda: Agenda, setup: Setup) -> Self {
+        let faultless = setup.faults.is_empty() && agenda.percent(10);
+        let mut world = World::random(&mut agenda, faultless);
         for guest in &world.guests {
             emit!(agenda, "{} has {:?}", guest.id, guest.terms);
         }
-        if agenda.percent(25) {
+        if faultless {
+            emit!(agenda, "nothing will go wrong");
+        } else if agenda.percent(25) {
             emit!(agenda, "the first host is being drained already");
             world.drain(0, &mut agenda);
             for vm in 0..world.vms.len() {
@@ -127,29 +130,45 @@ impl Sim {
         let infras = (0..world.infras.len()).map(|infra| infra::Agent::new(&world, infra));
         let guests = (0..world.guests.len()).map(|guest| guest::Agent::new(&world, guest));
         let (mut infras, guests): (Vec<_>, _) = (infras.collect(), guests.collect());
-        let storm = Storm::random(&mut agenda);
-        let mut trouble = || agenda.pick(&[storm.until, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
-        let store_fails_until = trouble();
-        infras[0].link.flaky_until = trouble();
+        let storm = if faultless {
+            Storm::default()
+        } else {
+            Storm::random(&mut agenda, setup.faults)
+        };
+        let mut from_the_start = |fault| {
+            let strikes = storm.has(fault) && agenda.percent(25);
+            if strikes { storm.until } else { 0 }
+        };
+        let store_fails_until = from_the_start(Fault::StoreFails);
+        infras[0].link.flaky_until = from_the_start(Fault::CallsFail);
+        let mut checker = Checker::new(settings.clone(), setup.rules);
+        if store_fails_until > 0 || infras[0].link.flaky_until > 0 {
+            checker.views_may_lag();
+        }
         Self {
             infras,
             guests,
             store: Store::default(),
             controls: BTreeMap::new(),
             terms: Vec::new(),
-            checker: Checker::new(settings.clone()),
+            checker,
             storm,
             repeats: agenda.percent(30),
             store_fails_until,
             steps: 0,
             settings,
-            sabotage,
             agenda,
             world,
         }
     }
 
     fn play(&mut self) -> Result<(), Violation> {
+        if self.world.faultless {
+            self.run_until_quiet(5 * SECOND)?;
+            let plan = self.plan_and_drain();
+            self.rest(REST)?;
+            self.checker.planned(&self.world, &plan);
+        }
         self.rest(REST)?;
         for _ in 0..MOST_ROUNDS {
             emit!(self.agenda, "an operator mends what is in the way");
@@ -175,7 +194,7 @@ impl Sim {
     }
 
     /// Runs until nothing is due for `quiet`.
-    fn rest(&mut self, quiet: Ms) -> Result<(), Violation> {
+    fn run_until_quiet(&mut self, quiet: Ms) -> Result<(), Violation> {
         self.publish();
         while let Some(time) = self.agenda.next_time()
             && time - self.agenda.now < quiet
@@ -188,6 +207,12 @@ impl Sim {
                 return Err(Violation::new(Rule::Ends, "it never comes to rest".into()));
             }
         }
+        Ok(())
+    }
+
+    /// The same, and then has the checker look at what is left.
+    fn rest(&mut self, quiet: Ms) -> Result<(), Violation> {
+        self.run_until_quiet(quiet)?;
         self.agenda.now += HOUR;
         self.check_if_calm(self.agenda.now);
         let served = self
@@ -207,6 +232,7 @@ impl Sim {
             Some(Event::Infra((infra, event))) => self.on_infra(infra, event),
             Some(Event::Guest((guest, event))) => self.on_guest(guest, event),
             Some(Event::Fault(fault)) => self.strike(fault),
+            Some(Event::Aimed(Aimed(fault, vm))) => self.strike_at(fault, vm),
             None => {}
         }
         self.publish();

@@ -12,10 +12,10 @@ use std::{
 use crate::{
     check::{Rule, Violation},
     coverage::Coverage,
-    sim::{self, Sabotage},
+    sim::{self, Setup},
 };
 
-/// How many seeds are shown for each rule.
+/// How many seeds are shown for each rule, and how many things that were not reached.
 const SHOWN: usize = 10;
 
 #[derive(Default)]
@@ -26,13 +26,13 @@ pub struct Summary {
     pub broken: BTreeMap<Rule, BTreeMap<u64, String>>,
 }
 
-/// Stops early once the rule `until` is broken.
-pub fn soak(seeds: Range<u64>, until: Option<Rule>, sabotage: Sabotage) -> Summary {
+/// With `stop_early`, it ends at the first run that breaks a rule.
+pub fn soak(seeds: Range<u64>, setup: Setup, stop_early: bool) -> Summary {
     let (seeds, summary) = (Mutex::new(seeds), Mutex::new(Summary::default()));
     let next = || seeds.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next() {
-            let run = catch_unwind(|| sim::run(seed, false, sabotage));
+            let run = catch_unwind(|| sim::run(seed, setup));
             let (violation, coverage) = match run {
                 Ok(run) => (run.violation, run.coverage),
                 Err(_) => {
@@ -49,7 +49,7 @@ pub fn soak(seeds: Range<u64>, until: Option<Rule>, sabotage: Sabotage) -> Summa
                     .entry(rule)
                     .or_default()
                     .insert(seed, message);
-                if until == Some(rule) {
+                if stop_early {
                     *seeds.lock().unwrap() = 0..0;
                 }
             }
@@ -80,7 +80,9 @@ impl fmt::Display for Summary {
         if !missing.is_empty() {
             writeln!(
                 f,
-                "Never reached, which takes a few thousand runs: {missing:?}"
+                "Never reached, which takes a few thousand runs: {} things, such as {:?}",
+                missing.len(),
+                &missing[..missing.len().min(SHOWN)]
             )?;
         }
         for (rule, seeds) in &self.broken {

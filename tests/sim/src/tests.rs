@@ -1,160 +1,103 @@
-//! The simulation itself, and quick proof that its checker can fail.
+//! The simulation itself, and proof that its checker can fail.
 
-use decant_core::{
-    Input, Output,
-    command::{Action, NodeIntent},
-    record::{Deadline, Phase},
-    view::{Outcome, Vm},
-};
-use jiff::Timestamp;
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use crate::{
-    check::Rule,
-    sim::{Sabotage, run},
+    fault_points::FAULT_POINTS,
+    sim::{Setup, run},
     soak::soak,
 };
 
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
 #[test]
 fn no_rule_is_broken_in_runs_that_reach_every_phase_reason_and_fault() {
-    let summary = soak(0..2000, None, Sabotage::NONE);
+    let summary = soak(0..2000, Setup::default(), false);
     assert!(summary.passed(), "{summary}");
 }
 
 #[test]
 fn a_few_runs_reach_too_little_to_pass() {
-    let summary = soak(0..3, None, Sabotage::NONE);
+    let summary = soak(0..3, Setup::default(), false);
     assert!(summary.broken.is_empty() && !summary.passed(), "{summary}");
 }
 
 #[test]
 fn a_seed_replays_exactly_whether_or_not_it_is_traced() {
-    let [first, again, untraced] = [true, true, false].map(|trace| run(7, trace, Sabotage::NONE));
+    let setup = |trace| Setup {
+        trace,
+        ..Setup::default()
+    };
+    let [first, again, untraced] = [true, true, false].map(|trace| run(7, setup(trace)));
     assert_eq!(first.trace, again.trace);
     assert_eq!(first.coverage.to_string(), untraced.coverage.to_string());
-    assert_ne!(first.trace, run(8, true, Sabotage::NONE).trace);
+    assert_ne!(first.trace, run(8, setup(true)).trace);
 }
 
-fn catches(rule: Rule, sabotage: Sabotage) {
-    let summary = soak(0..500, Some(rule), sabotage);
-    assert!(summary.broken.contains_key(&rule), "{summary}");
+#[test]
+fn the_checker_catches_every_fault_point() {
+    let missed = FAULT_POINTS.iter().filter(|point| {
+        let sound = Setup {
+            faults: point.faults,
+            ..Setup::default()
+        };
+        let broken = Setup {
+            inject: Some(point.name),
+            ..sound
+        };
+        let summary = soak(0..10_000, broken, true);
+        let mut seeds = summary.broken.values().flat_map(|it| it.keys());
+        !seeds.any(|seed| run(*seed, sound).violation.is_none())
+    });
+    let missed: Vec<_> = missed.map(|point| point.name).collect();
+    assert!(missed.is_empty(), "not caught: {missed:?}");
 }
 
-fn corrupt_input(input: fn(&mut Input)) -> Sabotage {
-    Sabotage {
-        input,
-        ..Sabotage::NONE
+fn fault_points_under(path: &Path) -> BTreeSet<String> {
+    if path.is_dir() {
+        let entries = fs::read_dir(path).unwrap();
+        return (entries.flat_map(|entry| fault_points_under(&entry.unwrap().path()))).collect();
     }
+    let text = fs::read_to_string(path).unwrap();
+    let names = text.split("fault!(\"").skip(1);
+    let names = names.filter_map(|rest| rest.split('"').next());
+    names.map(str::to_owned).collect()
 }
 
-fn corrupt_output(output: fn(&mut Output)) -> Sabotage {
-    Sabotage {
-        output,
-        ..Sabotage::NONE
+#[test]
+fn every_fault_point_of_the_product_is_listed() {
+    let folders = ["guards/src", "decider/core/src"].map(|it| Path::new(ROOT).join(it));
+    let found: BTreeSet<_> = folders
+        .iter()
+        .flat_map(|it| fault_points_under(it))
+        .collect();
+    let listed = FAULT_POINTS.iter().map(|it| it.name.to_owned()).collect();
+    let odd: Vec<_> = found.symmetric_difference(&listed).collect();
+    assert!(odd.is_empty(), "in the product or the list alone: {odd:?}");
+}
+
+/// Whether Cargo would switch the fault points on for these packages.
+fn has_fault_points(packages: &str) -> bool {
+    let tree = Command::new(env!("CARGO"))
+        .args(["tree", "--frozen", "--edges=no-dev", "--format={p} {f}"])
+        .args(packages.split_whitespace())
+        .current_dir(ROOT)
+        .output()
+        .unwrap();
+    let complaint = String::from_utf8_lossy(&tree.stderr);
+    assert!(tree.status.success(), "{complaint}");
+    String::from_utf8_lossy(&tree.stdout).contains("fault-points")
+}
+
+#[test]
+fn neither_the_release_build_nor_the_image_has_fault_points() {
+    assert!(has_fault_points("--workspace"));
+    for (file, start) in [
+        ("Makefile", "PRODUCT :="),
+        ("deploy/image/compile.sh", "--target \"$target\""),
+    ] {
+        let text = fs::read_to_string(Path::new(ROOT).join(file)).unwrap();
+        let packages = text.lines().find_map(|line| line.split_once(start));
+        assert!(!has_fault_points(packages.unwrap().1), "{file}");
     }
-}
-
-fn each_vm(input: &mut Input, change: impl FnMut(&mut Vm)) {
-    if let Input::InfraSnapshot(_, update) | Input::InfraUpdate(_, update) = input {
-        update
-            .vms
-            .iter_mut()
-            .flat_map(|(_, vm)| vm)
-            .for_each(change);
-    }
-}
-
-#[test]
-fn a_core_that_restarts_migratable_vms_is_caught() {
-    let sabotage = corrupt_input(|input| {
-        each_vm(input, |vm| {
-            vm.vmi
-                .iter_mut()
-                .for_each(|vmi| vmi.not_migratable = Some(String::new()));
-        });
-    });
-    catches(Rule::MigrateFirst, sabotage);
-}
-
-#[test]
-fn a_core_that_stores_other_deadlines_than_its_windows_is_caught() {
-    let sabotage = corrupt_output(|output| {
-        for record in &mut output.writes {
-            record.status.deadline = Some(Deadline::At(Timestamp::MAX));
-        }
-    });
-    catches(Rule::Deadlines, sabotage);
-}
-
-#[test]
-fn a_core_that_forgets_its_fallback_is_caught() {
-    let sabotage = corrupt_output(|output| {
-        for record in &mut output.writes {
-            record
-                .status
-                .fallback
-                .take_if(|_| record.status.phase.is_final());
-        }
-    });
-    catches(Rule::OneWay, sabotage);
-}
-
-#[test]
-fn a_core_that_takes_any_report_for_drained_is_caught() {
-    let sabotage = corrupt_input(|input| {
-        if let Input::Report(.., report) = input {
-            report.outcome = Outcome::Done;
-        }
-    });
-    catches(Rule::Delete, sabotage);
-}
-
-#[test]
-fn a_core_that_takes_the_hosts_name_for_the_nodes_is_caught() {
-    let sabotage = corrupt_input(|input| each_vm(input, |vm| vm.node_name = Some("host-0".into())));
-    catches(Rule::Identity, sabotage);
-}
-
-#[test]
-fn a_core_that_lifts_no_cordon_is_caught() {
-    let sabotage = corrupt_output(|output| {
-        output.dispatches.retain(|dispatch| {
-            let action = dispatch.command.as_ref().map(|command| &command.action);
-            !matches!(action, Some(Action::Node(it)) if it.intent == NodeIntent::Release)
-        });
-    });
-    catches(Rule::Undo, sabotage);
-}
-
-#[test]
-fn a_core_that_overlooks_control_plane_members_is_caught() {
-    let sabotage = corrupt_input(|input| {
-        each_vm(input, |vm| vm.control_plane = false);
-        if let Input::GuestSnapshot(_, nodes) | Input::GuestUpdate(_, nodes) = input {
-            let nodes = nodes.iter_mut().flat_map(|(_, node)| node);
-            nodes.for_each(|node| node.control_plane = false);
-        }
-    });
-    catches(Rule::Budget, sabotage);
-}
-
-#[test]
-fn a_core_that_waits_without_a_word_is_caught() {
-    let sabotage = corrupt_output(|output| {
-        let waiting = output
-            .writes
-            .iter_mut()
-            .filter(|it| it.status.phase == Phase::Waiting);
-        waiting.for_each(|record| record.status.message.clear());
-    });
-    catches(Rule::Reasons, sabotage);
-}
-
-#[test]
-fn a_core_that_does_not_notice_a_lost_view_is_caught() {
-    let sabotage = corrupt_input(|input| {
-        if let Input::InfraLost(_) = input {
-            *input = Input::InfraLost("another".into());
-        }
-    });
-    catches(Rule::PartialView, sabotage);
 }

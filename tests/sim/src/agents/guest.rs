@@ -10,6 +10,8 @@ use decant_core::{
     view::{Cordon, Outcome, Report},
 };
 
+use decant_guards::node::{CordonChange, Intent, cordon_change};
+
 use super::{Link, Peer};
 use crate::{
     agenda::{DelayQueue, Ms, SECOND, emit, ms},
@@ -54,16 +56,20 @@ impl Agent {
 
 /// The next write that makes `node` what `command` asks for.
 fn write(name: &NodeName, node: &Node, command: &NodeCommand) -> Option<Event> {
-    let (cordoned, mark) = (node.shown.cordoned, node.shown.cordon.as_ref());
-    let cordon = match &command.intent {
-        NodeIntent::Announce => None,
-        NodeIntent::Release => mark.map(|_| None),
-        NodeIntent::Adopt(ours) => (cordoned && mark != Some(ours)).then_some(Some(ours)),
-        NodeIntent::Drain(ours, _) | NodeIntent::Cordon(ours) => {
-            (!cordoned || mark.is_some_and(|mark| mark != ours)).then_some(Some(ours))
-        }
+    let intent = match &command.intent {
+        NodeIntent::Announce => Intent::Leave,
+        NodeIntent::Release => Intent::Release,
+        NodeIntent::Adopt(ours) => Intent::Adopt(ours),
+        NodeIntent::Drain(ours, _) | NodeIntent::Cordon(ours) => Intent::Cordon(ours),
     };
-    let cordon = cordon.map(|mark| Event::Cordon(name.clone(), node.version, mark.cloned()));
+    let change = cordon_change(intent, node.shown.cordoned, node.shown.cordon.as_ref());
+    let cordon = change.map(|change| {
+        let signature = match change {
+            CordonChange::Cordon(ours) | CordonChange::Sign(ours) => Some(ours.clone()),
+            CordonChange::Release => None,
+        };
+        Event::Cordon(name.clone(), node.version, signature)
+    });
     cordon.or_else(|| {
         (node.notice != command.notice).then(|| Event::Notice(name.clone(), command.notice.clone()))
     })

@@ -43,6 +43,9 @@ pub enum Excuse {
     FreezeNotShown,
     /// The words of a report stay until the command that has replaced its own is answered.
     ReportAwaited,
+    /// A pinned VM keeps its slot while its host is cordoned. Which VMs of its guest are left behind
+    /// it depends on the order in which the drain marks them, which no plan can know.
+    OrderOfMarks,
 }
 
 #[derive(Default)]

@@ -9,10 +9,12 @@
 //!
 //! `excuse` lists all that these let pass.
 
+mod actuator;
 mod budget;
 mod commands;
 mod excuse;
 mod knowledge;
+mod plan;
 mod truth;
 mod waits;
 mod writes;
@@ -29,7 +31,10 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-pub use self::excuse::Excuse;
+pub use self::{
+    actuator::{Deed, Promises},
+    excuse::Excuse,
+};
 use self::{excuse::Excuses, knowledge::Knowledge};
 use crate::{store::Store, terms::PlainPolicy, world::World};
 
@@ -50,13 +55,17 @@ pub enum Rule {
     Restraint,
     /// Once faults stop, every evacuation ends or waits for a person.
     Ends,
+    /// Without faults, each VM leaves in the way that was planned.
+    Plan,
+    /// No VM is stopped that cannot come back.
+    ComesBack,
 }
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Restraint | Self::Ends => write!(f, "{self:?}"),
-            _ => write!(f, "{self:?} (invariant {})", *self as u8),
+            _ if *self <= Self::PartialView => write!(f, "{self:?} (invariant {})", *self as u8),
+            _ => write!(f, "{self:?}"),
         }
     }
 }
@@ -130,6 +139,12 @@ pub struct Checker {
     exempt: BTreeSet<EvacuationId>,
     /// The evacuations whose migration a leader has seen fail, whether or not that was stored.
     failed_migrations: BTreeMap<EvacuationId, InfraName>,
+    /// The VMs whose VMI Decant has ever deleted.
+    restarted: BTreeSet<usize>,
+    /// Some part of Decant, or a way between its parts, has been disturbed.
+    troubled: bool,
+    /// The rules that count. Empty for all.
+    rules: Vec<Rule>,
     pub excuses: Excuses,
     violation: Option<Violation>,
 }
@@ -144,8 +159,11 @@ struct Case<'a> {
 }
 
 impl Checker {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: Settings, rules: &[Rule]) -> Self {
         Self {
+            restarted: BTreeSet::new(),
+            troubled: false,
+            rules: rules.to_vec(),
             settings,
             terms: Vec::new(),
             pasts: BTreeMap::new(),
@@ -165,8 +183,13 @@ impl Checker {
         self.violation.clone().map_or(Ok(()), Err)
     }
 
-    fn note(&mut self, verdict: Verdict) {
-        self.violation = self.violation.take().or(verdict.err());
+    pub fn note(&mut self, verdict: Verdict) {
+        let counts = |it: &Violation| self.rules.is_empty() || self.rules.contains(&it.rule);
+        self.violation = self.violation.take().or(verdict.err().filter(counts));
+    }
+
+    pub fn views_may_lag(&mut self) {
+        self.troubled = true;
     }
 
     fn past(&mut self, id: &EvacuationId) -> &mut Past {

@@ -61,6 +61,7 @@ impl Checker {
     pub fn deleting_vmi(&mut self, world: &World, vm: usize, evacuation: Option<&EvacuationId>) {
         let id = evacuation.cloned().unwrap_or_default();
         self.taken_down.insert(vm, id.clone());
+        self.restarted.insert(vm);
         self.note(self.check_deletion(world, &world.vms[vm], &id));
     }
 

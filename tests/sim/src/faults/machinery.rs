@@ -18,6 +18,7 @@ use crate::{
 impl Sim {
     pub(super) fn upset_leader(&mut self, fault: Fault, _: usize) -> Option<()> {
         let term = self.leader()?;
+        self.checker.views_may_lag();
         let until = self.a_while();
         let soon = self.agenda.within(1..30 * SECOND);
         match fault {
@@ -60,6 +61,7 @@ impl Sim {
     }
 
     pub(super) fn upset_agent(&mut self, fault: Fault, vm: usize) -> Option<()> {
+        self.checker.views_may_lag();
         let vm = &self.world.vms[vm];
         let peer = (self.agenda).pick(&[Peer::Infra(vm.infra), Peer::Guest(vm.guest)]);
         emit!(self.agenda, "* {peer:?} is hit");

@@ -6,6 +6,8 @@
 mod machinery;
 mod people;
 
+use decant_core::command::Target;
+
 use crate::{
     agenda::{Agenda, MINUTE, Ms, SECOND, emit},
     coverage::CoveragePoint,
@@ -41,12 +43,16 @@ faults! {
     edit_record: RecordDeleted RecordDamaged DeadlineGarbled DeadlineRemoved RecordTouched;
     operate: Cancel Force ForceWithoutDrain Release Pause Resume PolicyChanged;
     meddle_with_infra: HostDrained HostUncordoned DrainAbandoned Descheduled WrongMark MarkCleared
-        MigratedByHand VmimDeleted VmiDeleted VmiFinished VmStopped VmStarted VmDeleted Unlabelled DisksLost
-        MachineDeleted RemediationSkipped FenceFlipped;
+        MigratedByHand MigrationEnds PostCopyBegins VmimDeleted VmiDeleted VmiFinished VmStopped
+        VmStarted VmDeleted VmOrphaned Unlabelled DisksLost MachineDeleted RemediationSkipped FenceFlipped;
     meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld NodeFails NodeDeleted NodeRegistered
         PodsBlocked NodeForged AgentLies AgentGone;
 }
 
+/// A fault, and the VM at or near which it strikes.
+pub struct Aimed(pub Fault, pub usize);
+
+#[derive(Default)]
 pub struct Storm {
     pub until: Ms,
     kinds: Vec<Fault>,
@@ -56,13 +62,19 @@ pub struct Storm {
     left: u32,
     /// A fault that has had nothing to strike at yet.
     lurking: Option<Fault>,
+    /// How many more commands are met with faults while they are on their way.
+    ambushes: u32,
 }
 
 impl Storm {
-    pub fn random(agenda: &mut Agenda) -> Self {
+    /// Has the kinds of fault in `only`, or some of all if that is empty.
+    pub fn random(agenda: &mut Agenda, only: &[Fault]) -> Self {
         let share = agenda.pick(&[5, 15, 100]);
         let mut kinds = vec![Fault::HostDrained];
-        kinds.extend(Fault::ALL.iter().filter(|_| agenda.percent(share)));
+        kinds.extend(only);
+        if only.is_empty() {
+            kinds.extend(Fault::ALL.iter().filter(|_| agenda.percent(share)));
+        }
         let until = agenda.pick(&[2 * MINUTE, 10 * MINUTE, 30 * MINUTE]);
         for _ in 0..agenda.rng.u8(..6) {
             let fault = agenda.pick(&kinds);
@@ -75,7 +87,12 @@ impl Storm {
             steps_to_next: agenda.rng.u32(10..200),
             left: agenda.rng.u32(..20),
             lurking: None,
+            ambushes: agenda.pick(&[0, 2, 6]),
         }
+    }
+
+    pub fn has(&self, fault: Fault) -> bool {
+        self.kinds.contains(&fault)
     }
 
     pub fn between_steps(&mut self, agenda: &mut Agenda) -> Option<Fault> {
@@ -100,6 +117,32 @@ impl Sim {
         let vm = evacuated
             .filter(|_| self.agenda.percent(75))
             .unwrap_or_else(|| self.agenda.rng.usize(..self.world.vms.len()));
+        self.strike_at(fault, vm);
+    }
+
+    /// Now and then, changes things between a decision and the call that it leads to.
+    pub fn ambush(&mut self, target: &Target) {
+        let (storm, agenda) = (&mut self.storm, &mut self.agenda);
+        if storm.ambushes == 0 || agenda.now >= storm.until || !agenda.percent(25) {
+            return;
+        }
+        storm.ambushes -= 1;
+        let vm = self.world.vms.iter().position(|vm| match target {
+            Target::Vm(id) => vm.id == *id,
+            Target::Node(_, name) => vm.node.as_ref() == Some(name),
+            Target::Machine(id) => vm.machine_id.as_ref() == Some(id),
+        });
+        let Some(vm) = vm else { return };
+        let mut at = agenda.now;
+        for _ in 0..agenda.rng.u8(1..4) {
+            let gap = agenda.pick(&[5, 5, 60, 3 * SECOND]);
+            at += agenda.rng.i64(0..gap);
+            let fault = agenda.pick(&storm.kinds);
+            agenda.at(at, Aimed(fault, vm));
+        }
+    }
+
+    pub fn strike_at(&mut self, fault: Fault, vm: usize) {
         if self.inflict(fault, vm).is_some() {
             emit!(self.agenda, "* {fault:?}, near {}", self.world.vms[vm].id);
             self.agenda.coverage.count(CoveragePoint::Fault(fault));

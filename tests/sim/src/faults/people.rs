@@ -14,7 +14,7 @@ use crate::{
     decider::Event,
     sim::Sim,
     terms::PlainPolicy,
-    world::{Run, Vmim},
+    world::{self, Run, Vmim},
 };
 
 impl Sim {
@@ -110,6 +110,12 @@ impl Sim {
                 (admitted && it.migratable && it.is_up()).then_some(())?;
                 world.create_vmim(vm, format!("by-hand-{}", agenda.serial()), agenda);
             }
+            Fault::MigrationEnds => world.hurry(vm, false, agenda)?,
+            Fault::PostCopyBegins => world.hurry(vm, true, agenda)?,
+            Fault::VmOrphaned => {
+                (it.is_wanted() && it.is_up() && it.machine_id.is_none()).then_some(())?;
+                world.edit_vm(vm).run = Run::Bare;
+            }
             Fault::VmimDeleted => world.delete_vmim(vm, &unfinished?.name.clone(), agenda),
             Fault::VmiDeleted => {
                 it.live()?;
@@ -125,7 +131,7 @@ impl Sim {
                 let it = world.edit_vm(vm);
                 (it.stopped, it.removed) = (true, fault == Fault::VmDeleted);
                 self.checker.taken_down_by_hand(vm);
-                world.delete_vmi(vm, agenda);
+                agenda.after(1..500, world::Event::Stop(vm));
             }
             Fault::VmStarted => {
                 let stopped = world.vms.iter().position(|vm| vm.stopped && !vm.removed)?;

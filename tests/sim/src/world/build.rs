@@ -13,8 +13,11 @@ use crate::{
 };
 
 impl World {
-    pub fn random(agenda: &mut Agenda) -> Self {
-        let mut world = Self::default();
+    pub fn random(agenda: &mut Agenda, faultless: bool) -> Self {
+        let mut world = Self {
+            faultless,
+            ..Self::default()
+        };
         for (infra, name) in INFRAS.iter().enumerate().take(agenda.pick(&[1, 1, 1, 2])) {
             world.infras.push(Infra {
                 name: name.into(),
@@ -24,7 +27,7 @@ impl World {
                 },
                 clears_marks: agenda.percent(85),
                 shows_hosts: agenda.percent(93),
-                broken: agenda.percent(10),
+                broken: !faultless && agenda.percent(10),
             });
             for host in 0..agenda.rng.usize(2..5) {
                 world.hosts.push(Host {
@@ -110,7 +113,7 @@ impl World {
                 pinned,
                 disks_missing: agenda.percent(2),
                 ephemeral: capk && agenda.percent(25),
-                rejoins: agenda.percent(95),
+                rejoins: self.faultless || agenda.percent(95),
                 vmi: None,
                 vmims: Vec::new(),
                 machine_id: capk.then(|| MachineId {

@@ -58,6 +58,7 @@ impl World {
     /// Admission is the caller's. A VMIM names its VMI by name alone.
     pub fn create_vmim(&mut self, vm: usize, name: String, agenda: &mut Agenda) {
         let behaviour = match agenda.rng.u8(..100) {
+            _ if self.faultless => Behaviour::Succeeds,
             _ if self.infras[self.vms[vm].infra].broken => Behaviour::Fails,
             0..15 => Behaviour::Fails,
             15..30 => Behaviour::Slow,
@@ -89,6 +90,7 @@ impl World {
             (vmim.stage, vmim.source, vmim.target) = (Stage::Scheduling, Some(source), target);
             let delay = match target {
                 None => 5 * MINUTE,
+                Some(_) if self.faultless => 200,
                 Some(_) => agenda.pick(&[200, 5 * SECOND, 25 * SECOND]),
             };
             let next = Event::Advance(vm, vmim.name.clone(), Stage::Scheduling);
@@ -135,6 +137,21 @@ impl World {
         self.changed(Change::Vmims(vm));
     }
 
+    /// The VM's migration goes into post-copy, or succeeds, at once.
+    pub fn hurry(&mut self, vm: usize, post_copy: bool, agenda: &mut Agenda) -> Option<()> {
+        let mut vmims = self.vms[vm].vmims.iter_mut();
+        let vmim = vmims.find(|it| it.holds_slot() && it.stage != Stage::Moved)?;
+        vmim.behaviour = if post_copy {
+            Behaviour::PostCopy
+        } else {
+            Behaviour::Succeeds
+        };
+        let name = vmim.name.clone();
+        self.advance(vm, &name, Stage::Scheduling, agenda);
+        self.advance(vm, &name, Stage::Running, agenda);
+        Some(())
+    }
+
     pub(super) fn advance(&mut self, vm: usize, name: &str, from: Stage, agenda: &mut Agenda) {
         let it = &self.vms[vm];
         let mut vmims = it.vmims.iter();
@@ -160,6 +177,7 @@ impl World {
             Stage::Pending | Stage::Scheduling => match behaviour {
                 Behaviour::Hangs => (Stage::Running, None),
                 Behaviour::Slow => (Stage::Running, Some(12 * MINUTE)),
+                _ if self.faultless => (Stage::Running, Some(10 * SECOND)),
                 _ => (Stage::Running, Some(30 * SECOND)),
             },
             Stage::Running if behaviour == Behaviour::Fails => (Stage::Failed, None),

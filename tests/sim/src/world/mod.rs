@@ -27,6 +27,8 @@ pub struct World {
     pub guests: Vec<Guest>,
     pub vms: Vec<Vm>,
     pub changes: Vec<Change>,
+    /// Whatever can work does, and in good time.
+    pub faultless: bool,
 }
 
 pub struct Infra {
@@ -152,6 +154,8 @@ pub enum Change {
 /// What a controller does next. One that no longer fits how things stand does nothing.
 pub enum Event {
     Evict(usize),
+    /// KubeVirt acts on a VirtualMachine that was stopped or deleted.
+    Stop(usize),
     Start(usize),
     Boot(usize, VmiUid),
     Terminated(usize, VmiUid),
@@ -166,6 +170,8 @@ impl World {
     pub fn handle(&mut self, event: Event, agenda: &mut Agenda) {
         match event {
             Event::Evict(vm) => self.evict(vm),
+            Event::Stop(vm) if self.vms[vm].stopped => self.delete_vmi(vm, agenda),
+            Event::Stop(_) => {}
             Event::Start(vm) => self.start(vm, agenda),
             Event::Boot(vm, uid) => self.boot(vm, &uid, agenda),
             Event::Terminated(vm, uid) => self.terminated(vm, &uid, agenda),
@@ -211,6 +217,11 @@ impl Vm {
 
     pub fn is_up(&self) -> bool {
         self.live().is_some_and(|vmi| vmi.ready)
+    }
+
+    /// If its VMI went, another could run.
+    pub fn can_start(&self) -> bool {
+        self.is_wanted() && !self.disks_missing
     }
 
     /// It has a VirtualMachine that nobody has stopped or deleted.

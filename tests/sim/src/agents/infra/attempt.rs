@@ -1,4 +1,4 @@
-//! One attempt at a VM's command, with the guards of the real actuator.
+//! One attempt at a VM's command, which calls the guards that the real actuator calls.
 //!
 //! An attempt reads the watch where the real one does, and the truth where that reads afresh. Its
 //! call takes effect a moment later, whatever has become of the command by then.
@@ -6,15 +6,17 @@
 use decant_core::{
     Input, VmiUid,
     command::{Target, VmCommand, VmIntent},
-    view::{Outcome, Owner, Report},
+    view::{self, Outcome, Owner, Report},
 };
+use decant_guards::vm::{self as guards, Migrate, Objection, Restart, Start};
 
 use super::{Event, Task};
 use crate::{
     agenda::{Ms, SECOND, emit},
     agents::Peer,
+    check::Deed,
     sim::Sim,
-    world::{Run, Vmi},
+    world::{Run, Vmi, World},
 };
 
 /// A call that got no answer takes effect within this time, or never.
@@ -47,9 +49,37 @@ enum Decision {
     Call(Request),
 }
 
+fn target(command: &VmCommand) -> guards::Target<'_> {
+    guards::Target {
+        vmi_uid: command.vmi.as_str(),
+        host: command.host.as_str(),
+    }
+}
+
+fn watched(vmi: Option<&view::Vmi>) -> Option<guards::Vmi<'_>> {
+    vmi.map(|vmi| guards::Vmi {
+        uid: vmi.uid.as_str(),
+        host: vmi.host.as_ref().map_or("", |host| host.as_str()),
+        mark: vmi.mark.as_ref().map(|host| host.as_str()),
+        terminating: vmi.terminating,
+        post_copy: vmi.post_copy,
+    })
+}
+
+fn read_afresh(world: &World, vm: usize) -> Option<guards::Vmi<'_>> {
+    let name = |host: usize| world.hosts[host].id.name.as_str();
+    world.vms[vm].vmi.as_ref().map(|vmi| guards::Vmi {
+        uid: vmi.uid.as_str(),
+        host: vmi.host.map_or("", name),
+        mark: vmi.mark.map(name),
+        terminating: vmi.terminating,
+        post_copy: vmi.post_copy,
+    })
+}
+
 impl Sim {
     pub(super) fn attempt(&mut self, vm: usize) {
-        let (infra, now) = (self.world.vms[vm].infra, self.agenda.now);
+        let infra = self.world.vms[vm].infra;
         self.state(vm).busy = false;
         let task = self.state(vm).task.clone();
         let Some(task) = task.filter(|_| !self.infras[infra].link.partial) else {
@@ -63,26 +93,21 @@ impl Sim {
             VmIntent::Migrate => self.migrate(vm, command),
             intent => match (self.withdraw(vm, command), intent) {
                 (_, VmIntent::Restart { forced }) => self.restart(vm, command, *forced),
-                (_, VmIntent::Confirm) => Decision::Report(match self.touchable(vm, command) {
-                    None => Outcome::Refused,
-                    Some(_) if self.infras[infra].vms[&vm].memory.in_doubt_until > now => {
-                        Outcome::Retrying
-                    }
-                    Some(_) => Outcome::Done,
-                }),
-                (_, VmIntent::ClearMark { mark }) => match self.state(vm).vmi() {
-                    Some(vmi) if vmi.uid == command.vmi && vmi.mark.as_ref() == Some(mark) => {
-                        if self.world.infras[infra].clears_marks {
-                            Decision::Call(Request::ClearMark)
-                        } else {
-                            Decision::Report(Outcome::Refused)
-                        }
-                    }
-                    _ => Decision::Report(Outcome::Done),
-                },
+                (_, VmIntent::Confirm) => self.confirm(vm, command),
+                (_, VmIntent::ClearMark { mark }) => self.clear_mark(vm, command, mark.as_str()),
                 (withdrawal, _) => Decision::Report(withdrawal),
             },
         };
+        let deed = match &step {
+            Decision::Report(Outcome::Done) => Some(Deed::Done),
+            Decision::Call(Request::CreateVmim(_)) => Some(Deed::CreateVmim),
+            Decision::Call(Request::DeleteVmi { .. }) => Some(Deed::DeleteVmi),
+            Decision::Call(Request::Start) => Some(Deed::Start),
+            Decision::Report(_) | Decision::Call(Request::ClearMark) => None,
+        };
+        if let Some(deed) = deed {
+            self.submit_to_checker(vm, command, deed);
+        }
         let request = match step {
             Decision::Report(outcome) => return self.report_vm(vm, outcome),
             Decision::Call(request) => request,
@@ -109,16 +134,12 @@ impl Sim {
         self.agenda.at(lands, (infra, Event::Call(vm, call)));
     }
 
-    /// The VMI of the command, if it is still running on the host.
-    fn in_place(&self, vm: usize, command: &VmCommand) -> Option<&Vmi> {
-        self.world.vms[vm].live().filter(|vmi| {
-            let host = vmi.host.map(|host| &self.world.hosts[host].id.name);
-            vmi.uid == command.vmi && host == Some(&command.host)
-        })
-    }
-
-    fn touchable(&self, vm: usize, command: &VmCommand) -> Option<&Vmi> {
-        self.in_place(vm, command).filter(|vmi| !vmi.post_copy)
+    fn submit_to_checker(&mut self, vm: usize, command: &VmCommand, deed: Deed) {
+        let infra = self.world.vms[vm].infra;
+        let state = self.infras[infra].vms.entry(vm).or_default();
+        let watched = state.seen.as_ref().and_then(|seen| seen.vm.vmi.as_ref());
+        let verdict = (state.promises).check(deed, command, watched, &self.world, vm);
+        self.checker.note(verdict);
     }
 
     fn migrate(&mut self, vm: usize, command: &VmCommand) -> Decision {
@@ -126,80 +147,121 @@ impl Sim {
             return Decision::Report(Outcome::Refused);
         };
         let exists = self.world.vms[vm].vmims.iter().any(|it| it.name == *name);
-        let in_place = self.in_place(vm, command).is_some();
+        let in_place = guards::in_place(target(command), read_afresh(&self.world, vm)).is_ok();
         let state = self.state(vm);
-        if state.vmims.iter().any(|vmim| vmim.name == *name) {
+        let seen = state.vmims.iter().any(|vmim| vmim.name == *name);
+        if seen {
             state.memory.created = Some(name.clone());
-            if state.vmi().is_some_and(|vmi| vmi.uid != command.vmi) {
-                self.withdraw(vm, command);
-            }
-            return Decision::Report(Outcome::Done);
         }
-        let due = state.vmi().is_some_and(|vmi| {
-            (&vmi.uid, vmi.host.as_ref()) == (&command.vmi, Some(&command.host))
-                && !vmi.terminating
-                && vmi.mark.is_some()
-        });
-        let created = state.memory.created.as_ref() == Some(name);
-        Decision::Report(match () {
-            () if !due => Outcome::Working,
-            () if state.memory.refused.as_ref() == Some(name) => Outcome::Refused,
-            () if created && exists => Outcome::Done,
-            () if created && in_place => Outcome::Refused,
-            () if created || state.vmims.iter().any(|it| !it.is_finished()) => Outcome::Working,
-            () => return Decision::Call(Request::CreateVmim(name.clone())),
-        })
+        let vmim = guards::Vmim {
+            seen,
+            existed: state.memory.created.as_ref() == Some(name),
+            refused: (state.memory.refused.as_deref()).filter(|refused| refused == name),
+            any_unfinished: state.vmims.iter().any(|it| !it.is_finished()),
+        };
+        Decision::Report(
+            match guards::before_migrating(target(command), watched(state.vmi()), vmim) {
+                Migrate::Create => return Decision::Call(Request::CreateVmim(name.clone())),
+                Migrate::Withdraw => self.withdraw(vm, command),
+                Migrate::Exists => Outcome::Done,
+                Migrate::Missing if exists => Outcome::Done,
+                Migrate::Missing if in_place => Outcome::Refused,
+                Migrate::Missing | Migrate::Wait => Outcome::Working,
+                Migrate::Refused(_) => Outcome::Refused,
+            },
+        )
     }
 
     fn withdraw(&mut self, vm: usize, command: &VmCommand) -> Outcome {
         let it = &self.world.vms[vm];
-        let mut ours = it.vmims.iter().filter(|it| !it.is_finished());
-        let Some(name) =
-            (command.migration.as_ref()).filter(|name| ours.any(|it| it.name == **name))
-        else {
+        let mut unfinished = it.vmims.iter().filter(|it| !it.is_finished());
+        let Some(ours) = unfinished.find(|it| Some(&it.name) == command.migration.as_ref()) else {
             return Outcome::Done;
         };
-        if (it.vmi.iter()).any(|vmi| vmi.post_copy && vmi.migration.iter().any(|it| it.0 == *name))
-        {
+        let runs_it = it.vmi.iter().any(|vmi| vmi.migration == Some(ours.id()));
+        if guards::before_withdrawing(read_afresh(&self.world, vm), runs_it).is_err() {
             return Outcome::Refused;
         }
-        self.world.delete_vmim(vm, name, &mut self.agenda);
+        let name = ours.name.clone();
+        self.submit_to_checker(vm, command, Deed::DeleteVmim);
+        self.world.delete_vmim(vm, &name, &mut self.agenda);
         Outcome::Done
+    }
+
+    fn confirm(&mut self, vm: usize, command: &VmCommand) -> Decision {
+        let in_doubt = self.state(vm).memory.in_doubt_until > self.agenda.now;
+        let vmi = read_afresh(&self.world, vm);
+        Decision::Report(
+            match guards::before_confirming(target(command), vmi, in_doubt) {
+                Ok(()) => Outcome::Done,
+                Err(Objection::DeleteInDoubt) => Outcome::Retrying,
+                Err(_) => Outcome::Refused,
+            },
+        )
+    }
+
+    fn clear_mark(&mut self, vm: usize, command: &VmCommand, mark: &str) -> Decision {
+        if !guards::has_mark(target(command), watched(self.state(vm).vmi()), mark) {
+            Decision::Report(Outcome::Done)
+        } else if self.world.infras[self.world.vms[vm].infra].clears_marks {
+            Decision::Call(Request::ClearMark)
+        } else {
+            Decision::Report(Outcome::Refused)
+        }
     }
 
     fn restart(&mut self, vm: usize, command: &VmCommand, forced: bool) -> Decision {
         let state = self.state(vm);
-        let wanted = (state.seen.iter()).any(|seen| seen.vm.owner == Owner::Active);
-        match state.vmi() {
-            Some(vmi) if vmi.uid != command.vmi => {
+        let replaced = state.memory.replaced.as_ref() == Some(&command.vmi);
+        match guards::restart_stage(target(command), watched(state.vmi()), replaced) {
+            Restart::Replaced => {
                 state.memory.replaced = Some(command.vmi.clone());
                 Decision::Report(Outcome::Done)
             }
-            Some(vmi) if vmi.terminating => Decision::Report(Outcome::Working),
-            Some(_) => {
-                let it = &self.world.vms[vm];
-                let comes_back = forced || (it.is_wanted() && !it.disks_missing);
-                match self.touchable(vm, command) {
-                    Some(vmi) if vmi.mark.is_some() && comes_back => {
-                        let version = vmi.version;
-                        Decision::Call(Request::DeleteVmi { version })
-                    }
-                    _ if it.live().is_some_and(|vmi| vmi.uid == command.vmi) => {
-                        Decision::Report(Outcome::Refused)
-                    }
-                    _ => Decision::Report(Outcome::Working),
-                }
-            }
-            None if state.memory.replaced.as_ref() == Some(&command.vmi) => {
-                Decision::Report(Outcome::Done)
-            }
-            None => match &self.world.vms[vm] {
-                it if !wanted || !it.is_wanted() => Decision::Report(Outcome::Refused),
-                it if it.run == Run::Manual && !it.start_requested => {
-                    Decision::Call(Request::Start)
-                }
-                _ => Decision::Report(Outcome::Working),
+            Restart::Wait => Decision::Report(Outcome::Working),
+            Restart::Delete => self.delete(vm, command, forced),
+            Restart::Start => self.start(vm),
+        }
+    }
+
+    fn delete(&self, vm: usize, command: &VmCommand, forced: bool) -> Decision {
+        let it = &self.world.vms[vm];
+        let preflight = guards::Preflight {
+            owner: match it.run {
+                Run::Bare => guards::Owner::None,
+                _ if it.is_wanted() => guards::Owner::Active,
+                _ => guards::Owner::Stopping,
             },
+            disk_problem: it.disks_missing.then_some("a disk is missing"),
+        };
+        let vmi = read_afresh(&self.world, vm);
+        match guards::before_deleting(target(command), vmi, preflight, forced) {
+            Ok(()) => {
+                let version = it.vmi.as_ref().map_or(0, |vmi| vmi.version);
+                Decision::Call(Request::DeleteVmi { version })
+            }
+            Err(Objection::Gone | Objection::Terminating) => Decision::Report(Outcome::Working),
+            Err(_) => Decision::Report(Outcome::Refused),
+        }
+    }
+
+    fn start(&mut self, vm: usize) -> Decision {
+        let owner = self.state(vm).seen.as_ref().map(|seen| seen.vm.owner);
+        let it = &self.world.vms[vm];
+        let afresh = guards::Vm {
+            stopping: !it.is_wanted(),
+            needs_start: it.run == Run::Manual,
+            start_requested: it.start_requested,
+        };
+        let watched = owner.map(|owner| guards::Vm {
+            stopping: owner != Owner::Active,
+            ..afresh
+        });
+        let afresh = (!it.removed && it.run != Run::Bare).then_some(afresh);
+        match guards::before_starting(watched).and_then(|_| guards::before_starting(afresh)) {
+            Ok(Start::Call) => Decision::Call(Request::Start),
+            Ok(Start::Wait) => Decision::Report(Outcome::Working),
+            Err(_) => Decision::Report(Outcome::Refused),
         }
     }
 
@@ -259,7 +321,9 @@ impl Sim {
             Outcome::Working
         } else if it.vmims.iter().any(|vmim| vmim.name == name) {
             Outcome::Done
-        } else if !it.migratable || it.vmi.iter().any(|vmi| vmi.finished) || self.agenda.percent(3)
+        } else if !it.migratable
+            || it.vmi.iter().any(|vmi| vmi.finished)
+            || (!self.world.faultless && self.agenda.percent(3))
         {
             Outcome::Refused
         } else {

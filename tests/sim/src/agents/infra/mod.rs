@@ -15,6 +15,7 @@ use self::attempt::{Call, Memory};
 use super::{Link, Peer};
 use crate::{
     agenda::{DelayQueue, Ms, SECOND, timestamp},
+    check::Promises,
     sim::Sim,
     world::{Change, Naming, Run, Stage, Vmim, VmimId, World},
 };
@@ -37,6 +38,7 @@ struct VmState {
     checked: bool,
     task: Option<Task>,
     memory: Memory,
+    promises: Promises,
     /// An attempt is due, or is waiting for its call.
     busy: bool,
 }
@@ -90,23 +92,41 @@ impl Agent {
     /// Its process dies. Returns when its last call has ended, before which no other starts.
     pub fn forget(&mut self) -> Ms {
         let memories = self.vms.values_mut();
-        let memories = memories.map(|state| std::mem::take(&mut state.memory));
+        let memories = memories.map(|state| {
+            state.promises = Promises::default();
+            std::mem::take(&mut state.memory)
+        });
         memories.map(|it| it.in_doubt_until).max().unwrap_or(0)
     }
 }
 
-fn see(world: &World, vm: usize) -> Option<Seen> {
-    let vm = &world.vms[vm];
-    if vm.vmi.is_none() && (vm.removed || vm.run == Run::Bare) {
-        return None;
-    }
-    let name = |host: usize| world.hosts[host].id.name.clone();
-    let because = |is: bool| is.then(|| "so it was made".to_owned());
-    let disks = because(vm.disks_missing).map(|message| DiskProblem {
+fn because(is: bool) -> Option<String> {
+    is.then(|| "so it was made".to_owned())
+}
+
+pub fn preflight(world: &World, vm: usize) -> Preflight {
+    let it = &world.vms[vm];
+    let disks = because(it.disks_missing).map(|message| DiskProblem {
         message,
         on_restart: true,
         plan_only: false,
     });
+    let finished = it.vmi.iter().any(|vmi| vmi.finished);
+    Preflight {
+        pinned: because(it.pinned.is_some()),
+        no_other_host: None,
+        needs_new_machine: because(it.ephemeral || (it.run == Run::Manual && finished)),
+        disk_problems: disks.into_iter().collect(),
+    }
+}
+
+fn see(world: &World, index: usize) -> Option<Seen> {
+    let vm = &world.vms[index];
+    if vm.vmi.is_none() && (vm.removed || vm.run == Run::Bare) {
+        return None;
+    }
+    let name = |host: usize| world.hosts[host].id.name.clone();
+
     let view = view::Vm {
         guest: vm.labelled.then(|| world.guests[vm.guest].id.clone()),
         control_plane: vm.control_plane,
@@ -133,17 +153,8 @@ fn see(world: &World, vm: usize) -> Option<Seen> {
             addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
         }),
         migrations: Vec::new(),
-        preflight: vm.vmi.as_ref().and_then(|vmi| vmi.mark).map(|_| {
-            Box::new(Preflight {
-                pinned: because(vm.pinned.is_some()),
-                no_other_host: None,
-                needs_new_machine: because(
-                    vm.ephemeral
-                        || (vm.run == Run::Manual && vm.vmi.iter().any(|vmi| vmi.finished)),
-                ),
-                disk_problems: disks.into_iter().collect(),
-            })
-        }),
+        preflight: (vm.vmi.as_ref().and_then(|vmi| vmi.mark))
+            .map(|_| Box::new(preflight(world, index))),
     };
     Some(Seen {
         vm: view,
