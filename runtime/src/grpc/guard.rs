@@ -143,8 +143,9 @@ impl Call {
             |identity| allows(server.rules, method, identity.role()),
             || format!("call {method}"),
         )?;
+        let meter = account.meter(method);
         request.extensions_mut().insert(peer.clone());
-        let request = request.map(|body| self.clone().inbound(body, account.meter()));
+        let request = request.map(|body| self.clone().inbound(body, meter));
         let Ok(response) = routes.oneshot(request).await;
         Ok(response.map(|body| {
             if body.is_end_stream() {

@@ -12,7 +12,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::Peer;
+use super::{Peer, entries::Entries};
 use crate::{
     identity::{Identity, Role},
     lock,
@@ -24,6 +24,8 @@ pub const MESSAGE_BYTES: usize = 1024 * 1024;
 const BYTES_PER_MESSAGE: usize = 4096;
 /// A sender may use this many seconds' worth of its rate at once, as for a snapshot.
 const BURST_SECONDS: u32 = 20;
+/// Room for the 5,000 nodes that a guest may have, with their addresses. Decoded, that is a few MiB.
+const ENTRIES: usize = 8192;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -32,6 +34,8 @@ pub struct Limits {
     pub calls: u32,
     /// Messages a second. Opening a call or a connection counts as one.
     pub rate: u32,
+    /// Entries of lists in one message, as [`Entries`] counts them.
+    pub entries: usize,
 }
 
 impl Limits {
@@ -39,22 +43,31 @@ impl Limits {
         connections: 16,
         calls: 16,
         rate: 500,
+        entries: ENTRIES,
     };
     pub const INFRA: Self = Self {
         connections: 16,
         calls: 16,
         rate: 20_000,
+        entries: 100_000,
     };
     pub const PERSON: Self = Self {
         connections: 256,
         calls: 256,
         rate: 500,
+        entries: ENTRIES,
     };
     /// Each of its streams has a guest's rate to itself; this rate is for opening them.
     pub const GUESTS: Self = Self {
         connections: 4096,
         calls: 20_000,
         rate: 5000,
+        entries: ENTRIES,
+    };
+    /// Without TLS, all callers share one account.
+    const PLAINTEXT: Self = Self {
+        entries: Self::INFRA.entries,
+        ..Self::GUESTS
     };
 }
 
@@ -62,14 +75,14 @@ impl Limits {
 pub(super) struct Accounts(Mutex<HashMap<Option<Identity>, Arc<Account>>>);
 
 impl Accounts {
-    /// Accounts are kept, so that reconnecting refills nothing. The CA bounds their number.
+    /// An account is kept until it is as good as new, so that reconnecting refills nothing.
     pub fn of(&self, peer: &Peer) -> Arc<Account> {
         let (limits, rate_per_call) = match peer.identity().map(Identity::role) {
             Some(Role::Guest) => (Limits::GUEST, None),
             Some(Role::Infra) => (Limits::INFRA, None),
             Some(Role::Guests) => (Limits::GUESTS, Some(Limits::GUEST.rate)),
             Some(Role::Decider | Role::Operator | Role::Viewer) => (Limits::PERSON, None),
-            None => (Limits::GUESTS, Some(Limits::INFRA.rate)),
+            None => (Limits::PLAINTEXT, Some(Limits::INFRA.rate)),
         };
         let open = || Account {
             name: peer.to_string(),
@@ -79,7 +92,13 @@ impl Accounts {
             calls: Arc::new(Semaphore::new(limits.calls as usize)),
             bucket: Bucket::full(limits.rate),
         };
-        lock(&self.0)
+        let mut accounts = lock(&self.0);
+        // Only when the map would have to grow, which makes it a constant cost for each account.
+        if accounts.len() == accounts.capacity() {
+            let now = Instant::now();
+            accounts.retain(|_, it| Arc::strong_count(it) > 1 || !it.bucket.is_full(now));
+        }
+        accounts
             .entry(peer.identity().cloned())
             .or_insert_with(|| open().into())
             .clone()
@@ -119,10 +138,12 @@ impl Account {
         })
     }
 
-    pub fn meter(&self) -> Meter {
+    pub fn meter(&self, method: &str) -> Meter {
         Meter::new(
             self.rate_per_call
                 .map_or_else(|| self.bucket.clone(), Bucket::full),
+            method,
+            self.limits.entries,
         )
     }
 }
@@ -143,6 +164,11 @@ impl Bucket {
                 Instant::now(),
             ))),
         }
+    }
+
+    fn is_full(&self, now: Instant) -> bool {
+        let (_, spent_at) = *lock(&self.left);
+        (now - spent_at).as_secs() >= BURST_SECONDS.into()
     }
 
     fn spend(&self, messages: usize, now: Instant) -> Result<(), Status> {
@@ -170,14 +196,21 @@ pub(super) struct Meter {
     header: Vec<u8>,
     /// What is still to come of the current message.
     remaining: usize,
+    method: String,
+    entry_limit: usize,
+    /// Counts in the current message, if that is large enough to be over the limit.
+    entries: Option<Entries>,
 }
 
 impl Meter {
-    fn new(bucket: Bucket) -> Self {
+    fn new(bucket: Bucket, method: &str, entry_limit: usize) -> Self {
         Self {
             bucket,
             header: Vec::new(),
             remaining: 0,
+            method: method.to_owned(),
+            entry_limit,
+            entries: None,
         }
     }
 
@@ -185,6 +218,9 @@ impl Meter {
         loop {
             let skipped = self.remaining.min(bytes.len());
             self.remaining -= skipped;
+            if let Some(entries) = &mut self.entries {
+                entries.read(&bytes[..skipped])?;
+            }
             let Some((byte, rest)) = bytes[skipped..].split_first() else {
                 return Ok(());
             };
@@ -200,6 +236,7 @@ impl Meter {
                 }
                 self.bucket.spend(1 + size / BYTES_PER_MESSAGE, now)?;
                 self.remaining = size;
+                self.entries = Entries::of(&self.method, size, self.entry_limit);
             }
         }
     }
@@ -238,7 +275,7 @@ mod tests {
         ) {
             let frame = |size: &usize| [&[0][..], &(*size as u32).to_be_bytes(), &vec![0xff; *size]].concat();
             let body: Vec<u8> = sizes.iter().flat_map(frame).collect();
-            let mut meter = Meter::new(Bucket::full(10));
+            let mut meter = Meter::new(Bucket::full(10), "", ENTRIES);
             let now = Instant::now();
             for chunk in body.chunks(cut) {
                 prop_assert!(meter.read(chunk, now).is_ok());

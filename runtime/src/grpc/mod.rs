@@ -6,6 +6,7 @@
 //! Connections are served here rather than by tonic, so that one can be ended when its certificate
 //! expires or is revoked, or when this replica stops leading.
 
+mod entries;
 mod forward;
 mod guard;
 mod limits;
