@@ -4,6 +4,7 @@
 mod drain;
 mod events;
 mod failover;
+mod flood;
 mod guests;
 mod pdb;
 mod queue;
@@ -29,6 +30,10 @@ pub enum Benchmark {
     Events,
     /// A thousand tenants: latency, evacuations, failover, memory and idle load
     Scale,
+    /// One large guest: its plan, its evacuation, its 5,000 stray cordons, and another guest meanwhile
+    Large,
+    /// A guest's messages of empty entries
+    Flood,
 }
 
 impl Benchmark {
@@ -41,6 +46,8 @@ impl Benchmark {
             Self::Queue => queue::run().await,
             Self::Events => events::run(),
             Self::Scale => scale::run().await,
+            Self::Large => scale::large::run().await,
+            Self::Flood => flood::run().await,
         }
     }
 }

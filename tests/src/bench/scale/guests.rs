@@ -7,7 +7,9 @@ use std::sync::{
 };
 
 use anyhow::Result;
-use decant_proto::v1::{GuestUpdate, Node, NodeIntent, Outcome, Report, command::Action};
+use decant_proto::v1::{
+    Answer, DrainProgress, GuestUpdate, Node, NodeIntent, Outcome, Report, answer, command::Action,
+};
 use decant_runtime::{
     Process,
     link::{self, Dialer, Event, Link, Message, Subject},
@@ -31,25 +33,40 @@ pub fn connect(
         } = Member::number(first);
         let guest = format!("{namespace}/{guest}");
         let link = link(install, flags, process, guest)?;
-        let nodes = (first..first + NODES).map(|index| {
-            let name = Member::number(index).name;
-            let (provider_id, hostname) = (format!("kubevirt://{name}"), name.clone());
-            Node {
-                name,
-                provider_id,
-                hostname,
-                ready: true,
-                boot_id: format!("{index:036}"),
-                addresses: vec!["192.0.2.1".into()],
-                ..Node::default()
-            }
-        });
-        process.background(play(link, nodes.collect(), drained.clone()));
+        let nodes = (first..first + NODES).map(|index| node(&Member::number(index)));
+        let drained = drained.clone();
+        let drain = move || drained.clone().cancelled_owned();
+        process.background(play(link, nodes.collect(), drain));
     }
     Ok(())
 }
 
-fn link(install: &Install, flags: &link::Flags, process: &Process, guest: String) -> Result<Link> {
+/// A VM's node, in service.
+pub fn node(vm: &Member) -> Node {
+    Node {
+        name: vm.name.clone(),
+        provider_id: format!("kubevirt://{}", vm.name),
+        hostname: vm.name.clone(),
+        ready: true,
+        boot_id: format!("{:0>36}", vm.name),
+        addresses: vec!["192.0.2.1".into()],
+        ..Node::default()
+    }
+}
+
+pub fn update(nodes: &[Node]) -> Message {
+    Message::Guest(GuestUpdate {
+        nodes: nodes.to_vec(),
+        ..GuestUpdate::default()
+    })
+}
+
+pub fn link(
+    install: &Install,
+    flags: &link::Flags,
+    process: &Process,
+    guest: String,
+) -> Result<Link> {
     let security = Security::Tls(Credentials::from_bundle(
         install.bundle(&format!("guest/{guest}"))?,
     )?);
@@ -87,14 +104,9 @@ pub fn flood(
     Ok(cut_off)
 }
 
-async fn play(mut link: Link, mut nodes: Vec<Node>, drained: CancellationToken) {
-    let update = |nodes: &[Node]| {
-        Message::Guest(GuestUpdate {
-            nodes: nodes.to_vec(),
-            ..GuestUpdate::default()
-        })
-    };
-    let mut session = None;
+/// Carries out one command at a time. Each drain lasts until what `drain` returns has ended.
+pub async fn play<F: Future>(mut link: Link, mut nodes: Vec<Node>, drain: impl Fn() -> F) {
+    let mut session: Option<link::Session> = None;
     loop {
         let command = match link.next().await {
             Event::Connected(new) => {
@@ -102,6 +114,16 @@ async fn play(mut link: Link, mut nodes: Vec<Node>, drained: CancellationToken) 
                 continue;
             }
             Event::Command(command) => command,
+            Event::Question(question) => {
+                let answer = Answer {
+                    id: question.id,
+                    result: Some(answer::Result::Drain(DrainProgress::default())),
+                };
+                if let Some(session) = &session {
+                    let _ = session.send(Message::Answer(answer)).await;
+                }
+                continue;
+            }
             _ => continue,
         };
         let node = nodes.iter_mut().find(|node| node.name == command.key);
@@ -112,7 +134,7 @@ async fn play(mut link: Link, mut nodes: Vec<Node>, drained: CancellationToken) 
         };
         match wanted.intent() {
             NodeIntent::Drain => {
-                drained.cancelled().await;
+                drain().await;
                 (node.cordoned, node.cordon) = (true, wanted.cordon);
             }
             // The VMI's delete is commanded with this. The decider still waits for the new VMI.

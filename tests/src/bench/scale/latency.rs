@@ -15,8 +15,9 @@ use super::fleet::{Member, for_all};
 use crate::{Cluster, Object, bench::percentile, kind, patience};
 
 const NAMESPACE: &str = "latency";
+const HOSTS: [&str; 2] = ["probe-0", "probe-1"];
 const PROBES: usize = 50;
-const ROUNDS: usize = 6;
+const SAMPLES: usize = 300;
 /// Long enough for what a migration's end sets off, the decider's Events included, to be over.
 const PAUSE: Duration = Duration::from_millis(300);
 
@@ -29,25 +30,29 @@ pub struct Latency {
     pub bare: Spread,
 }
 
-fn probe(index: usize, guest: &str, host: usize) -> Member {
+fn probe(index: usize, guest: &str) -> Member {
     let name = format!("{}-{index}", if guest.is_empty() { "bare" } else { guest });
     Member {
         namespace: NAMESPACE.into(),
         guest: guest.into(),
         name,
-        host: format!("probe-{host}"),
+        host: HOSTS[0].into(),
         migratable: true,
     }
 }
 
 pub async fn add_probes(cluster: &Cluster) -> Result<()> {
     cluster.add_namespace(NAMESPACE).await?;
-    let probes = (0..PROBES).flat_map(|index| [probe(index, "", 0), probe(index, "probe", 0)]);
+    let probes = (0..PROBES).flat_map(|index| [probe(index, ""), probe(index, "probe")]);
     for_all(probes, async |probe| probe.add(cluster).await).await
 }
 
-async fn watching(cluster: &Cluster, kind: kind::Kind) -> BoxStream<'static, Event<Value>> {
-    let mut events = cluster.watch(kind, NAMESPACE);
+pub async fn watching(
+    cluster: &Cluster,
+    kind: kind::Kind,
+    namespace: &str,
+) -> BoxStream<'static, Event<Value>> {
+    let mut events = cluster.watch(kind, namespace);
     while !matches!(events.next().await, Some(Event::InitDone)) {}
     events
 }
@@ -69,21 +74,29 @@ async fn bare_watcher(
 }
 
 pub async fn measure(cluster: &Cluster) -> Result<Latency> {
+    measure_while(cluster, |samples| samples < SAMPLES).await
+}
+
+/// Takes samples while `more`, which is told how many there are, asks for them.
+pub async fn measure_while(cluster: &Cluster, more: impl Fn(usize) -> bool) -> Result<Latency> {
     // Like Decant's calls, the baseline's are authenticated by token, authorised and audited.
     let account = cluster
         .using(&cluster.audited_kubeconfig(NAMESPACE, "bare").await?)
         .await?;
-    let bare = bare_watcher(&account, watching(&account, kind::VMI).await);
-    let mut migrations = watching(cluster, kind::VMIM).await;
+    let bare = bare_watcher(&account, watching(&account, kind::VMI, NAMESPACE).await);
+    let mut migrations = watching(cluster, kind::VMIM, NAMESPACE).await;
     let samples = async {
         let mut samples = [vec![], vec![]];
-        for (round, index) in
-            (0..ROUNDS).flat_map(|round| (0..PROBES).map(move |index| (round, index)))
+        for index in (0..)
+            .take_while(|taken| more(*taken))
+            .map(|taken| taken % PROBES)
         {
             let mut moved = vec![];
             // Neither is always the one that finds the machine asleep.
             for side in [index % 2, 1 - index % 2] {
-                let vm = probe(index, ["probe", ""][side], round % 2);
+                let mut vm = probe(index, ["probe", ""][side]);
+                let vmi = cluster.get(kind::VMI, NAMESPACE, &vm.name).await?;
+                vm.host = vmi.text("/status/nodeName").into();
                 let created = async {
                     loop {
                         match migrations.next().await {
@@ -103,8 +116,8 @@ pub async fn measure(cluster: &Cluster) -> Result<Latency> {
                 sleep(Duration::from_millis(10)).await;
             }
             for (vm, migration) in moved {
-                vm.arrive(cluster, &migration, &format!("probe-{}", 1 - round % 2))
-                    .await?;
+                let other = HOSTS[usize::from(vm.host == HOSTS[0])];
+                vm.arrive(cluster, &migration, other).await?;
             }
             sleep(PAUSE).await;
         }

@@ -3,6 +3,7 @@
 
 mod fleet;
 mod guests;
+pub mod large;
 mod latency;
 
 use std::{collections::BTreeMap, sync::atomic::Ordering, time::Duration};
