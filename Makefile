@@ -10,7 +10,7 @@ tool = "$$($(DEV) tools $(1))"
 # The simulation switches on the fault points of whatever is built together with it.
 PRODUCT := --workspace --exclude decant-tests --exclude decant-sim
 
-.PHONY: build debug demo sandbox test lint generate image bench soak
+.PHONY: build debug demo sandbox test released test-upgrade lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
@@ -29,6 +29,13 @@ sandbox: debug
 test: debug
 	@$(DEV) tools >/dev/null
 	cargo test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# The four programs of the last release, from this repository's history, in target/released/.
+released:
+	tests/released.sh
+
+test-upgrade: debug released
+	@$(DEV) upgrade
 
 lint: debug
 	cargo fmt --all --check

@@ -14,6 +14,7 @@ pub mod kubevirt;
 pub mod process;
 mod runner;
 pub mod tools;
+pub mod upgrade;
 
 pub use cluster::{Cluster, Object, kind};
 pub use guest::Guest;

@@ -8,6 +8,7 @@ use decant_tests::{
     bench::{self, Benchmark},
     block_on, demo, log_dir,
     tools::Tool,
+    upgrade,
 };
 
 #[derive(Parser)]
@@ -23,6 +24,8 @@ enum Command {
     Sandbox,
     /// Run benchmarks, all by default, and print a table
     Bench { names: Vec<Benchmark> },
+    /// Upgrade from the last release while evacuations are in every phase
+    Upgrade,
     /// Fetch outside programs, all by default, where they are missing, and print their paths
     Tools { names: Vec<Tool> },
 }
@@ -52,6 +55,7 @@ async fn run(command: Command) -> Result<()> {
             }
             print!("{}", bench::table(&rows));
         }
+        Command::Upgrade => upgrade::run().await?,
         Command::Tools { names } => {
             for tool in or_all(&names) {
                 println!("{}", tool.path()?.display());

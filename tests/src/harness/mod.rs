@@ -17,4 +17,4 @@ pub use fake_decider::{FakeDecider, Received};
 pub use install::{INFRA, Install, in_guest_kubeconfig};
 pub use proxy::Proxy;
 pub use scenario::{Scenario, Setup};
-pub use service::{Launch, Program, Service};
+pub use service::{Launch, Program, Service, as_released, released_dir};

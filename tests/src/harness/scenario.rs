@@ -30,6 +30,7 @@ pub struct Setup {
     args: Vec<(Program, String)>,
     collector: Option<SocketAddr>,
     plaintext: bool,
+    released: bool,
 }
 
 impl Setup {
@@ -91,6 +92,14 @@ impl Setup {
         }
     }
 
+    /// Runs the last release's services: see `make released`.
+    pub fn released(self) -> Self {
+        Self {
+            released: true,
+            ..self
+        }
+    }
+
     /// Starts everything, and waits until every agent is synced.
     pub async fn start(self) -> Result<Scenario> {
         let pool = async {
@@ -121,6 +130,9 @@ impl Setup {
             .await?;
 
         let start = |program, mut launch: Launch| {
+            if self.released {
+                launch = launch.released(program)?;
+            }
             if let Some(collector) = self.collector {
                 launch = launch.tracing_to(collector);
             }
@@ -196,6 +208,7 @@ impl Scenario {
             args: vec![(Program::Decider, "--lease-duration=30s".into())],
             collector: None,
             plaintext: false,
+            released: false,
         }
     }
 

@@ -18,6 +18,7 @@ use tokio::{
 use crate::{
     eventually, log_dir, patience,
     process::{Output, Port, Process, command},
+    repository,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,10 +57,36 @@ impl Program {
         Ok(path)
     }
 
+    /// The build of the last release.
+    pub fn released(self) -> Result<PathBuf> {
+        let path = released_dir().join(self.name());
+        ensure!(
+            path.exists(),
+            "{} is missing; run `make released` first",
+            path.display()
+        );
+        Ok(path)
+    }
+
     /// A [`command`] with no arguments.
     pub fn command(self) -> Result<Command> {
         Ok(command(self.path()?))
     }
+}
+
+/// Where `make released` puts the programs of the last release, and under `source` its files.
+pub fn released_dir() -> PathBuf {
+    repository().join("target/released")
+}
+
+/// `current`, with the last release's build of `program`.
+pub fn as_released(program: Program, current: &Command) -> Result<Command> {
+    let mut released = command(program.released()?);
+    released.args(current.as_std().get_args());
+    for (name, value) in current.as_std().get_envs() {
+        released.envs(value.map(|value| (name, value)));
+    }
+    Ok(released)
 }
 
 /// A service that has not started yet. A later flag overrides an earlier one.
@@ -87,6 +114,12 @@ impl Launch {
             grpc,
             http,
         })
+    }
+
+    /// Runs the last release's build of `program` instead.
+    pub fn released(self, program: Program) -> Result<Self> {
+        let command = as_released(program, &self.command)?;
+        Ok(Self { command, ..self })
     }
 
     /// Where its gRPC will be.
