@@ -65,13 +65,18 @@ impl Cluster {
 
     /// Makes one attempt. It runs to its end even if the caller is dropped, since the decider often
     /// sees a write, and moves on, before the answer is back and the tenant has been told.
-    pub async fn write(&self, node: Arc<Node>, change: Change) -> kube::Result<()> {
+    pub async fn write(
+        &self,
+        node: Arc<Node>,
+        change: Change,
+        other_backends: bool,
+    ) -> kube::Result<()> {
         let (this, span) = (
             self.clone(),
             info_span!("write", otel.name = format!("{} node", change.name())),
         );
         let write = async move {
-            let result = this.patch(&node, &change).await;
+            let result = this.patch(&node, &change, other_backends).await;
             let word = match result.as_ref().map_err(k8s::code) {
                 Ok(()) => "ok",
                 Err(Some(409)) => "conflict",
@@ -88,8 +93,8 @@ impl Cluster {
             .map_err(|e| kube::Error::Service(e.into()))?
     }
 
-    async fn patch(&self, node: &Node, change: &Change) -> kube::Result<()> {
-        let patch = Patch::Strategic(node.patch(change, Timestamp::now()));
+    async fn patch(&self, node: &Node, change: &Change, other_backends: bool) -> kube::Result<()> {
+        let patch = Patch::Strategic(node.patch(change, other_backends, Timestamp::now()));
         let params = PatchParams {
             field_manager: Some("decant".into()),
             ..<_>::default()
@@ -125,7 +130,7 @@ fn event_for(change: Change) -> Option<(Severity, &'static str, String)> {
             "Decant has lifted its cordon".into(),
         ),
         Change::Announce(notice) => (Severity::Warning, "RestartPending", notice),
-        Change::Mark(_) | Change::Retract => return None,
+        Change::Mark(_) | Change::Include | Change::Retract => return None,
     })
 }
 
@@ -153,6 +158,14 @@ impl NodeWatch {
     pub fn current(&mut self) -> Option<Arc<Node>> {
         self.last = self.nodes.borrow().get(&self.name).cloned();
         self.last.clone()
+    }
+
+    /// Whether external load balancers have another node to send traffic to.
+    pub fn other_backends(&self) -> bool {
+        let nodes = self.nodes.borrow();
+        nodes
+            .iter()
+            .any(|(name, node)| *name != self.name && node.is_backend())
     }
 
     /// Waits until the Node differs from what [`NodeWatch::current`] last returned.

@@ -28,7 +28,7 @@ use crate::{
     cluster::{Cluster, NodeWatch, Nodes},
     drain::{self, run::Job},
     metrics::{Counted, GuestState, Metrics},
-    node::Node,
+    node::{Node, Signer},
     service::{Guests, Published},
     task::Task,
 };
@@ -50,7 +50,8 @@ pub struct Agent {
 }
 
 struct Guest {
-    name: String,
+    /// Holds the guest's name.
+    signer: Signer,
     agent: Agent,
     cluster: Cluster,
     nodes: watch::Sender<Nodes>,
@@ -85,7 +86,10 @@ impl Agent {
         self.guests.publish(&name, published.subscribe());
         let span = info_span!("guest", guest = name);
         let mut guest = Guest {
-            name,
+            signer: Signer {
+                guest: name,
+                installation: String::new(),
+            },
             cluster: Cluster::new(client, self.metrics.clone()),
             counted: self.metrics.guest(GuestState::Partial),
             agent: self,
@@ -119,6 +123,14 @@ impl Guest {
     async fn on_link_event(&mut self, event: link::Event) {
         match event {
             link::Event::Connected(session) => {
+                if self.signer.installation != session.installation() {
+                    self.signer.installation = session.installation().to_owned();
+                    self.nodes.send_modify(|nodes| {
+                        for node in nodes.values_mut() {
+                            *node = Node::clone(node).seen_by(&self.signer).into();
+                        }
+                    });
+                }
                 self.session = Some(session);
                 self.send_view().await;
             }
@@ -194,6 +206,7 @@ impl Guest {
     /// The decider is sent a change before the tasks see it. Otherwise "drained" could reach it
     /// while its view still shows the node uncordoned.
     async fn on_node(&mut self, name: String, node: Option<Node>) {
+        let node = node.map(|node| node.seen_by(&self.signer));
         let seen = node.as_ref().map(|node| &node.seen);
         let differs = self.nodes.borrow().get(&name).map(|node| &node.seen) != seen;
         if differs && self.partial().is_none() {
@@ -266,7 +279,7 @@ impl Guest {
 
         let intent = format!("{:?}", order.intent()).to_lowercase();
         let span = info_span!(
-            parent: None, "task", otel.name = intent, guest = self.name, node = order.node,
+            parent: None, "task", otel.name = intent, guest = self.signer.guest, node = order.node,
             evacuation = command.evacuation, trace_id = Empty,
         );
         telemetry::set_parent(&span, &command.traceparent);

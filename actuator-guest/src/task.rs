@@ -54,14 +54,8 @@ impl Task {
         let (mut backoff, mut writes, mut last_write) = (Backoff::default(), 0, Instant::now());
         loop {
             let node = nodes.current();
-            let change = node.as_ref().and_then(|node| {
-                let change = node.cordon_change(command);
-                Some((
-                    node.clone(),
-                    change.or_else(|| node.notice_change(command))?,
-                ))
-            });
-            let Some((node, change)) = change else {
+            let change = node.as_ref().and_then(|node| node.change(command));
+            let (Some(node), Some(change)) = (node.clone(), change) else {
                 set(match command.intent() {
                     NodeIntent::Drain if node.is_none() => {
                         State::Refused(format!("the guest has no Node {}", command.node))
@@ -81,7 +75,11 @@ impl Task {
             writes += 1;
             last_write = Instant::now();
             let what = change.name();
-            match self.cluster.write(node, change).await {
+            match self
+                .cluster
+                .write(node, change, nodes.other_backends())
+                .await
+            {
                 Err(error) if !matches!(k8s::code(&error), Some(404 | 409)) => {
                     let trouble = format!(
                         "cannot write to the Node ({what}): {}",

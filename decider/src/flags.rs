@@ -16,6 +16,10 @@ pub struct Flags {
     #[arg(long, env = "DECANT_NAMESPACE", default_value = "decant-system", value_parser = name)]
     pub namespace: String,
 
+    /// Tells this installation's cordons from another's on the same guest [default: the namespace]
+    #[arg(long, env = "DECANT_INSTALLATION", value_name = "NAME", value_parser = name)]
+    pub installation: Option<String>,
+
     /// The infra cluster whose VMs may be nodes of the guests of their own namespace without a grant
     #[arg(long, env = "DECANT_HOME_INFRA", value_name = "NAME", default_value = "infra", value_parser = name)]
     home_infra: String,

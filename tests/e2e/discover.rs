@@ -91,6 +91,49 @@ impl Deref for Rig {
     }
 }
 
+/// A kubeconfig that passes for another cluster's, by another name for the server.
+fn apart(rig: &Rig) -> Result<String> {
+    rig.edited(|config| config["clusters"][0]["cluster"]["tls-server-name"] = "localhost".into())
+}
+
+#[test]
+fn a_second_name_of_a_cluster_is_served_only_while_cluster_api_has_none_for_it() {
+    run(async {
+        let mut rig = Rig::start().await?;
+        let twin = rig.id("plane");
+        rig.secret("plane-admin-kubeconfig", "admin.svc", &apart(&rig)?)
+            .await?;
+        rig.secret("plane-admin-kubeconfig", "admin.conf", &rig.kubeconfig)
+            .await?;
+        rig.serves("plane").await?;
+        rig.secret("cluster-kubeconfig", "value", &rig.kubeconfig)
+            .await?;
+        rig.serves("cluster").await?;
+        let links = rig
+            .decider
+            .until(&twin, |received| received.open == 0)
+            .await?
+            .links;
+
+        // The twin's Secret sorts last here, so give it a sibling that is read first.
+        rig.secret("a-admin-kubeconfig", "admin.conf", &rig.kubeconfig)
+            .await?;
+        let before = rig.serves("cluster").await?;
+        rig.agent.restart().await?;
+        rig.decider
+            .until(&rig.id("cluster"), |received| {
+                received.links > before && received.synced
+            })
+            .await?;
+        assert_eq!(rig.decider.guests(), [rig.id("cluster"), twin.clone()]);
+        assert_eq!(rig.decider.received(&twin).links, links);
+
+        rig.delete(kind::SECRET, &rig.namespace, "cluster-kubeconfig")
+            .await?;
+        rig.serves("plane").await.map(drop)
+    });
+}
+
 #[test]
 fn guests_are_found_in_each_layout_and_no_other_secret_is_read() {
     run(async {
@@ -111,7 +154,12 @@ fn guests_are_found_in_each_layout_and_no_other_secret_is_read() {
             ("kamaji", "kamaji-admin-kubeconfig", "admin.conf"),
         ];
         for (guest, secret, key) in layouts {
-            rig.secret(secret, key, &rig.kubeconfig).await?;
+            let own = if guest == "capi" {
+                apart(&rig)?
+            } else {
+                rig.kubeconfig.clone()
+            };
+            rig.secret(secret, key, &own).await?;
             rig.serves(guest).await?;
         }
         assert_eq!(
@@ -143,7 +191,7 @@ fn a_rotation_is_followed_and_a_removal_ends_the_link() {
         let other = rig.edited(|config| config["preferences"] = json!({}))?;
         rig.secret("a-admin-kubeconfig", "admin.conf", &other)
             .await?;
-        rig.secret("b-kubeconfig", "value", &rig.kubeconfig).await?;
+        rig.secret("b-kubeconfig", "value", &apart(&rig)?).await?;
         rig.serves("b").await?;
         assert_eq!(rig.serves("a").await?, links);
 

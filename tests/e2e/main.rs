@@ -17,6 +17,7 @@ mod identities;
 mod links;
 mod marks;
 mod migration;
+mod platforms;
 mod preflight;
 mod records;
 mod restart;

@@ -23,12 +23,18 @@ const LAYOUTS: [(&str, &str); 6] = [
     (ADMIN_SUFFIX, "kubeconfig"),
 ];
 
+/// The ranks of Cluster API's layout and of HyperShift's.
+pub const CLUSTER_API: usize = 0;
+pub const HYPERSHIFT: usize = LAYOUTS.len() - 1;
+
 #[derive(Debug, PartialEq)]
 pub struct Found<'a> {
     pub guest: Key,
     /// Of several Secrets for one guest, the lowest is used.
     pub rank: usize,
     pub kubeconfig: &'a [u8],
+    /// Those under the Secret's other keys.
+    pub others: Vec<&'a [u8]>,
 }
 
 /// Whether a Secret of this name is worth reading.
@@ -43,10 +49,10 @@ pub fn recognise<'a>(key: &Key, secret: &'a Secret) -> Option<Found<'a>> {
         .as_ref()
         .and_then(|labels| labels.get(CLUSTER_NAME));
     let label = label.map(String::as_str);
-    LAYOUTS
+    let mut layouts = LAYOUTS
         .into_iter()
         .enumerate()
-        .find_map(|(rank, (suffix, data_key))| {
+        .filter_map(|(rank, (suffix, data_key))| {
             let kubeconfig = &secret.data.as_ref()?.get(data_key)?.0;
             let name = match key.name.strip_suffix(suffix)? {
                 _ if key.name == SERVICE_NETWORK => label?,
@@ -64,8 +70,14 @@ pub fn recognise<'a>(key: &Key, secret: &'a Secret) -> Option<Found<'a>> {
                 guest,
                 rank,
                 kubeconfig,
+                others: Vec::new(),
             })
-        })
+        });
+    let best = layouts.next()?;
+    Some(Found {
+        others: layouts.map(|found| found.kubeconfig).collect(),
+        ..best
+    })
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! Follows the Secrets that may hold a kubeconfig. Only the metadata of Secrets is watched, and
 //! only those named like a kubeconfig are read.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use decant_runtime::{
     backoff::Backoff,
@@ -22,11 +25,23 @@ use super::layout;
 
 const PARALLEL_READS: usize = 8;
 
+/// A namespace that cannot be listed holds back [`Update::Listed`] no longer than this.
+const LONGEST_START: Duration = Duration::from_secs(10);
+
+pub enum Update {
+    /// A Secret that may have changed, as it is now; or `None` in its place once it is gone.
+    Secret(Key, Option<Box<Secret>>),
+    /// Comes once, when the Secrets that were there at the start have been read.
+    Listed,
+}
+
 type Read = (Key, kube::Result<Option<Secret>>);
 
 pub struct Secrets {
     client: Client,
     events: SelectAll<BoxStream<'static, Event<IgnoredAny>>>,
+    /// How many watches have yet to list, and when to stop waiting for them. `None` once said.
+    starting: Option<(usize, Instant)>,
     due: BTreeSet<Key>,
     /// In order, so that an older read of a Secret never follows a newer one.
     reads: FuturesOrdered<BoxFuture<'static, Read>>,
@@ -55,6 +70,7 @@ impl Secrets {
         readable.ready();
         Self {
             client,
+            starting: Some((events.len(), Instant::now() + LONGEST_START)),
             events,
             due: BTreeSet::new(),
             reads: FuturesOrdered::new(),
@@ -65,22 +81,24 @@ impl Secrets {
         }
     }
 
-    /// A Secret that may have changed, as it is now; or `None` in its place once it is gone.
-    pub async fn next(&mut self) -> (Key, Option<Secret>) {
+    pub async fn next(&mut self) -> Update {
         loop {
             self.start_reads();
+            let idle = self.reads.is_empty();
+            let listed = |(listing, limit): &mut (usize, Instant)| {
+                (*listing == 0 && idle) || *limit <= Instant::now()
+            };
+            if self.starting.take_if(listed).is_some() {
+                return Update::Listed;
+            }
+            let limit = self.starting.map(|(_, limit)| limit);
             tokio::select! {
-                Some(event) = self.events.next() => {
-                    if let Event::Applied(key, _) | Event::Malformed(key, _) | Event::Deleted(key) = event
-                        && layout::may_hold_kubeconfig(&key.name)
-                    {
-                        self.due.insert(key);
-                    }
-                }
+                Some(event) = self.events.next() => self.on_event(event),
+                () = sleep_until(limit.unwrap_or_else(Instant::now)), if limit.is_some() => {}
                 Some((key, result)) = self.reads.next() => {
                     self.note(&key, result.as_ref().err());
                     if let Ok(secret) = result {
-                        return (key, secret);
+                        return Update::Secret(key, secret.map(Box::new));
                     }
                 }
                 // Only when nothing else is left, so that one round ends before the next begins.
@@ -91,6 +109,22 @@ impl Secrets {
                     self.due.extend(self.failed.keys().cloned());
                 }
             }
+        }
+    }
+
+    fn on_event(&mut self, event: Event<IgnoredAny>) {
+        match event {
+            Event::Applied(key, _) | Event::Malformed(key, _) | Event::Deleted(key) => {
+                if layout::may_hold_kubeconfig(&key.name) {
+                    self.due.insert(key);
+                }
+            }
+            Event::Complete => {
+                if let Some((listing, _)) = &mut self.starting {
+                    *listing = listing.saturating_sub(1);
+                }
+            }
+            Event::Partial(_) => {}
         }
     }
 

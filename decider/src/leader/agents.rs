@@ -157,7 +157,7 @@ impl Leader {
         tracing::info!(%subject, replica = replica.name, acts, "an agent has connected");
         replica.acts.send_replace(acts);
         let greeting = if acts {
-            Message::Welcome(pb::Welcome {})
+            self.welcome()
         } else {
             Message::Standby(pb::Standby {})
         };
@@ -191,7 +191,7 @@ impl Leader {
         let _ = replica.end.send(why);
         if place == 0 {
             self.apply(subject.lost());
-            self.send(subject, Message::Welcome(pb::Welcome {}));
+            self.send(subject, self.welcome());
         }
     }
 
@@ -217,6 +217,12 @@ impl Leader {
                 Status::resource_exhausted("the agent does not read its commands"),
             );
         }
+    }
+
+    fn welcome(&self) -> Message {
+        Message::Welcome(pb::Welcome {
+            installation: self.installation.clone(),
+        })
     }
 
     fn stamp(&self, message: Message) -> pb::LinkResponse {

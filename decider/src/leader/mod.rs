@@ -88,6 +88,7 @@ pub struct Leader {
     /// The pauses and resumes that the core has applied.
     pub controls: watch::Sender<Controls>,
     term: Term,
+    installation: String,
     mailbox: Mailbox,
     store: Evacuations,
     versions: BTreeMap<EvacuationId, Version>,

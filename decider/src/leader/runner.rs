@@ -38,6 +38,7 @@ const CHANGES: usize = 4096;
 pub struct LeaderRunner {
     client: Client,
     namespace: Arc<str>,
+    installation: String,
     settings: Settings,
     metrics: Metrics,
     mailbox: watch::Sender<Option<Mailbox>>,
@@ -69,6 +70,11 @@ impl LeaderRunner {
         Self {
             client,
             namespace: flags.namespace.as_str().into(),
+            installation: flags
+                .installation
+                .as_ref()
+                .unwrap_or(&flags.namespace)
+                .clone(),
             settings: flags.settings(),
             metrics: Metrics::register(&process.metrics),
             mailbox: watch::Sender::new(None),
@@ -138,6 +144,7 @@ impl LeaderRunner {
         let mut leader = Leader {
             core: Core::new(self.settings.clone(), term.epoch(), records, now),
             agents: Agents::default(),
+            installation: self.installation.clone(),
             capk: Capk::start(self.client.clone(), term.clone(), &self.namespace),
             clock,
             changes: broadcast::Sender::new(CHANGES),

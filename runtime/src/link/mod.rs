@@ -195,11 +195,11 @@ impl Driver {
         self.state
             .send_if_modified(|state| std::mem::replace(&mut state.epoch, epoch) != epoch);
         let event = match message {
-            Some(Message::Welcome(_)) => {
+            Some(Message::Welcome(welcome)) => {
                 self.end_session().await;
                 self.show(true, "");
                 tracing::info!(subject = self.name(), epoch, "acting for the decider");
-                let session = Session::new(requests.clone(), clock.clone());
+                let session = Session::new(requests.clone(), clock.clone(), &welcome.installation);
                 Event::Connected(self.session.insert(session).clone())
             }
             Some(Message::Standby(_)) => {

@@ -29,17 +29,28 @@ pub struct Session {
     snapshot_begun: Arc<AtomicBool>,
     closed: CancellationToken,
     clock: Clock,
+    installation: Arc<str>,
 }
 
 impl Session {
-    pub(super) fn new(requests: mpsc::Sender<LinkRequest>, clock: Clock) -> Self {
+    pub(super) fn new(
+        requests: mpsc::Sender<LinkRequest>,
+        clock: Clock,
+        installation: &str,
+    ) -> Self {
         Self {
             // Weak, so that a session which the agent still holds does not keep the stream open.
             requests: requests.downgrade(),
             snapshot_begun: Arc::default(),
             closed: CancellationToken::new(),
             clock,
+            installation: installation.into(),
         }
+    }
+
+    /// The name of the decider's installation. Empty if the decider is of release 0.1.
+    pub fn installation(&self) -> &str {
+        &self.installation
     }
 
     /// Sends Partial, `updates` that hold the whole view, and Synced.
@@ -159,7 +170,7 @@ mod tests {
     #[tokio::test]
     async fn the_snapshot_comes_first_and_a_large_one_comes_in_parts() {
         let (requests, mut sent) = mpsc::channel(100);
-        let session = Session::new(requests.clone(), Clock::default());
+        let session = Session::new(requests.clone(), Clock::default(), "");
         let node = |n| Node {
             name: format!("{n:0>200}"),
             ..Node::default()

@@ -8,13 +8,18 @@ use super::*;
 fn the_decider_is_sent_changes_to_nodes_but_no_heartbeats() {
     run(async {
         let rig = Rig::start().await?;
-        let before = rig.until(|received| received.nodes[NODE].ready).await?;
+        let uuid = json!({"status": {"nodeInfo": {"systemUUID": "uuid"}}});
+        rig.patch(kind::NODE, "", "node/status", uuid).await?;
+        let before = rig
+            .until(|received| received.nodes[NODE].system_uuid == "uuid")
+            .await?;
         let beat = |node: &mut Value| {
             node["status"]["conditions"][0]["lastHeartbeatTime"] = "2001-01-01T00:00:00Z".into();
         };
         rig.update(kind::NODE, "", "node/status", beat).await?;
         let labels = json!({
             "node-role.kubernetes.io/control-plane": "", "node.kubernetes.io/instance-id": "vm",
+            "node-role.kubernetes.io/etcd": "true",
         });
         let metadata = json!({"labels": labels, "annotations": {"decant.dev/hold": "backup"}});
         let patch = json!({"metadata": metadata, "spec": {"providerID": "kubevirt://vm"}});
@@ -30,6 +35,8 @@ fn the_decider_is_sent_changes_to_nodes_but_no_heartbeats() {
             boot_id: object.text("/status/nodeInfo/bootID").into(),
             addresses: vec!["192.0.2.1".into()],
             control_plane: true,
+            etcd: true,
+            system_uuid: "uuid".into(),
             held: true,
             ..<_>::default()
         };
@@ -311,6 +318,71 @@ fn a_variable_that_turns_discovery_off_does_not_turn_it_on() {
             let stderr = launch.output().await?.stderr;
             assert!(stderr.contains(cause), "{stderr}");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cordon_and_a_notice_of_release_0_1_are_lifted() {
+    run(async {
+        let rig = Rig::start().await?;
+        let mut cordon = annotated(
+            "decant.dev/cordon",
+            r#"{"bootId":"boot","evacuation":"evacuation","vmiUid":"vmi"}"#,
+        );
+        cordon["spec"]["unschedulable"] = true.into();
+        rig.patch(kind::NODE, "", NODE, cordon).await?;
+        let notice = json!({"type": "DecantRestartPending", "status": "True", "message": "soon"});
+        rig.update(kind::NODE, "", "node/status", |node| {
+            node["status"]["conditions"]
+                .as_array_mut()
+                .unwrap()
+                .push(notice.clone());
+        })
+        .await?;
+        let received = rig.until(|received| received.nodes[NODE].announced).await?;
+        assert_eq!(received.nodes[NODE].cordon, Some(mark()));
+        rig.give(command(NodeIntent::Release));
+        rig.done().await?;
+        let node = rig.wait_in_service(NODE).await?;
+        assert!(node.condition("DecantRestartPending").is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cordoned_node_leaves_its_load_balancers_unless_it_is_their_last() {
+    const LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+    run(async {
+        let rig = Rig::start().await?;
+        let after = async |intent| {
+            rig.give(command(intent));
+            rig.done().await?;
+            anyhow::Ok(rig.get(kind::NODE, "", NODE).await?["metadata"]["labels"][LABEL].take())
+        };
+        assert_eq!(after(NodeIntent::Cordon).await?, Value::Null);
+        after(NodeIntent::Release).await?;
+        rig.add_node("other").await?;
+        rig.until(|received| received.nodes.get("other").is_some_and(|node| node.ready))
+            .await?;
+        assert_eq!(after(NodeIntent::Cordon).await?, "decant");
+        assert_eq!(after(NodeIntent::Release).await?, Value::Null);
+
+        // The tenant makes the cordon their own.
+        after(NodeIntent::Cordon).await?;
+        let unmark = json!({"metadata": {"annotations": {"decant.dev/cordon": null}}});
+        rig.patch(kind::NODE, "", NODE, unmark).await?;
+        rig.wait(kind::NODE, "", NODE, |node| {
+            node["metadata"]["labels"][LABEL].is_null()
+        })
+        .await?;
+        after(NodeIntent::Release).await?;
+
+        let own = json!({"metadata": {"labels": {LABEL: ""}}, "spec": {"unschedulable": null}});
+        rig.patch(kind::NODE, "", NODE, own).await?;
+        rig.until(|received| !received.nodes[NODE].cordoned).await?;
+        assert_eq!(after(NodeIntent::Cordon).await?, "");
+        assert_eq!(after(NodeIntent::Release).await?, "");
         Ok(())
     });
 }

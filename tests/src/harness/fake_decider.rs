@@ -242,7 +242,9 @@ impl AgentService for Guests {
             received.open += 1;
             received.synced = false;
             received.down = Some(down);
-            received.send(Down::Welcome(Welcome {}));
+            received.send(Down::Welcome(Welcome {
+                installation: "fake".into(),
+            }));
         });
         let guests = self.clone();
         tokio::spawn(async move {

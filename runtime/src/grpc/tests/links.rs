@@ -27,7 +27,7 @@ async fn a_link_refuses_older_generations_and_epochs_and_drops_what_was_queued()
 
     drop(stream);
     let deposed = rig.stream().await;
-    deposed.send(4, Down::Welcome(Welcome {})).await;
+    deposed.send(4, Down::Welcome(Welcome::default())).await;
     soon(
         link.state()
             .wait_for(|state| state.message.contains("epoch 4")),

@@ -209,7 +209,7 @@ impl Rig {
 
     async fn welcome(&mut self, link: &mut Link, epoch: u64) -> Stream {
         let stream = self.stream().await;
-        stream.send(epoch, Down::Welcome(Welcome {})).await;
+        stream.send(epoch, Down::Welcome(Welcome::default())).await;
         assert!(matches!(soon(link.next()).await, Event::Connected(_)));
         stream
     }
