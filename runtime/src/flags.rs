@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     time::Duration,
 };
@@ -31,8 +31,8 @@ pub struct Service {
     #[arg(long, env = "DECANT_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
-    /// Address for gRPC [default: 0.0.0.0, or 127.0.0.1 with --plaintext; port 7440 for the
-    /// decider, 7442 for the infra actuator, 7444 for the guest actuator]
+    /// Address for gRPC [default: every IPv4 and IPv6 address, or 127.0.0.1 with --plaintext;
+    /// port 7440 for the decider, 7442 for the infra actuator, 7444 for the guest actuator]
     #[arg(long, env = "DECANT_LISTEN", value_name = "ADDR", value_parser = listen_address)]
     pub listen: Option<SocketAddr>,
 
@@ -78,7 +78,7 @@ impl Service {
         match self.listen {
             Some(address) => address.ip(),
             None if self.transport.plaintext => Ipv4Addr::LOCALHOST.into(),
-            None => Ipv4Addr::UNSPECIFIED.into(),
+            None => Ipv6Addr::UNSPECIFIED.into(),
         }
     }
 }
@@ -117,7 +117,7 @@ impl Transport {
 
 fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let full = match text.rsplit_once(':') {
-        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("", port)) => format!("[::]:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
         _ => text.to_owned(),
     };
@@ -160,10 +160,25 @@ pub fn parse_from<F: clap::Parser>(
     args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> Result<F, clap::Error> {
     F::from_arg_matches(
-        &F::command()
+        &without_empty_variables(F::command())
             .args_override_self(true)
             .try_get_matches_from(args)?,
     )
+}
+
+/// A manifest or a script that has no value for a variable sets it to "", which clap would parse.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    command
+        .mut_args(|arg| match arg.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => arg.env(None),
+            _ => arg,
+        })
+        .mut_subcommands(without_empty_variables)
+}
+
+/// The value of an environment variable, unless it is unset or empty.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn one_line(error: &clap::Error) -> String {
@@ -204,6 +219,17 @@ mod tests {
                 .transport
                 .plaintext
         );
+    }
+
+    #[test]
+    fn a_service_listens_on_both_ip_families_unless_it_is_given_an_address() {
+        let addresses = |args| {
+            let flags = service(args).unwrap();
+            [flags.grpc_address(1).unwrap(), flags.http_address(2)].map(|a| a.to_string())
+        };
+        assert_eq!(addresses("--tls-dir a"), ["[::]:1", "[::]:2"]);
+        assert_eq!(addresses("--listen :3"), ["[::]:3", "[::]:2"]);
+        assert_eq!(addresses("--listen 0.0.0.0:3"), ["0.0.0.0:3", "0.0.0.0:2"]);
     }
 
     #[test]

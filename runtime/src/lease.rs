@@ -60,6 +60,7 @@ pub enum State {
 #[derive(Clone, Debug)]
 pub struct Term {
     epoch: u64,
+    began: Instant,
     expiry: Arc<Mutex<Instant>>,
     over: CancellationToken,
 }
@@ -71,6 +72,10 @@ impl PartialEq for Term {
 }
 
 impl Term {
+    pub fn age(&self) -> Duration {
+        self.began.elapsed()
+    }
+
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
@@ -285,6 +290,7 @@ impl Elector {
                 let expiry = Arc::new(Mutex::new(sent + trusted));
                 let term = Term {
                     epoch: self.highest,
+                    began: Instant::now(),
                     expiry,
                     over: CancellationToken::new(),
                 };

@@ -44,6 +44,7 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// Tells this replica from others: the name of its pod or machine.
 fn replica_name() -> String {
-    let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname"));
+    let name =
+        flags::variable("HOSTNAME").or_else(|| std::fs::read_to_string("/etc/hostname").ok());
     text::clean(name.as_deref().unwrap_or("unknown").trim(), 63)
 }

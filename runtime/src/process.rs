@@ -1,6 +1,12 @@
 //! The life of a service, from its flags to its exit code.
 
-use std::{net::SocketAddr, num::NonZero, process::ExitCode, time::Duration};
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZero,
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::Context;
 use tokio::{
@@ -61,10 +67,7 @@ impl Process {
 
 fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let listen = || {
-        let socket = match address {
-            SocketAddr::V4(_) => TcpSocket::new_v4(),
-            SocketAddr::V6(_) => TcpSocket::new_v6(),
-        }?;
+        let (socket, address) = socket_for(address)?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
@@ -72,6 +75,25 @@ fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     listen().map_err(|error| {
         anyhow::anyhow!("cannot listen on {address}: {error}; choose another address with {flag}")
     })
+}
+
+/// `[::]` stands for every address: the kubelet probes a pod's first one, of either family.
+fn socket_for(address: SocketAddr) -> io::Result<(TcpSocket, SocketAddr)> {
+    if address.is_ipv4() {
+        return Ok((TcpSocket::new_v4()?, address));
+    }
+    match TcpSocket::new_v6() {
+        Ok(socket) => {
+            // The default is the sysctl net.ipv6.bindv6only.
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+            Ok((socket, address))
+        }
+        // A kernel that was booted with ipv6.disable=1.
+        Err(_) if address.ip().is_unspecified() => {
+            socket_for((Ipv4Addr::UNSPECIFIED, address.port()).into())
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// Runs a service. An error from `run` is printed as one line, with exit code 1.

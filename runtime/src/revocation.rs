@@ -33,6 +33,11 @@ impl Revoked {
         entry.is_some_and(|before| before.is_none_or(|before| certificate.not_before < before))
     }
 
+    /// Whether every certificate of `identity` is refused.
+    pub fn bars(&self, identity: &Identity) -> bool {
+        self.0.get(identity) == Some(&None)
+    }
+
     pub fn revoke(&mut self, identity: Identity) {
         self.0.insert(identity, None);
     }
@@ -89,6 +94,13 @@ impl fmt::Display for Revoked {
                 None => writeln!(f, "{identity}"),
             })
     }
+}
+
+/// The stored list.
+pub async fn read(client: &Client, namespace: &str) -> kube::Result<Revoked> {
+    let api = Api::<ConfigMap>::namespaced(client.clone(), namespace);
+    let map = k8s::call(api.get_opt(CONFIG_MAP)).await?;
+    Ok(Revoked::of(&map.unwrap_or_default()))
 }
 
 /// Changes the stored list by compare-and-swap, and says whether that made a difference.

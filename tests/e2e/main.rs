@@ -11,6 +11,7 @@ mod discover;
 mod disks;
 mod drain;
 mod election;
+mod environment;
 mod faults;
 mod fleet;
 mod identities;

@@ -2,71 +2,24 @@
 //! read timeout because watches are long: wrap every other request in [`call`].
 
 mod bounded;
+mod client;
 mod event;
+mod kubeconfig;
+mod pinned;
 mod watch;
 
-use std::{path::Path, time::Duration};
-
-use anyhow::anyhow;
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use std::time::Duration;
 
 pub use self::{
+    client::{client, client_from},
     event::{Events, Severity},
+    kubeconfig::Source,
     watch::{Event, Gap, Key, Watch},
 };
 use crate::text;
 
 /// Above the 10 s that an admission webhook may take by default, so that its verdict is heard.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A client from `kubeconfig`, or else from the usual lookup, or else from the pod's
-/// ServiceAccount. Nothing is sent yet.
-pub async fn client(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
-    let config = match kubeconfig {
-        Some(path) => from_file(path).await.map_err(|error| {
-            let cause = error.to_string();
-            anyhow!(
-                "cannot use the kubeconfig {}: {}; pass a readable kubeconfig with --kubeconfig",
-                path.display(),
-                cause.lines().next().unwrap_or_default()
-            )
-        })?,
-        None => Config::infer().await.map_err(|error| {
-            let cause = std::error::Error::source(&error).map(ToString::to_string);
-            anyhow!(
-                "not in a pod, and no usable kubeconfig: {}; pass --kubeconfig or set KUBECONFIG",
-                cause.unwrap_or_default().lines().next().unwrap_or_default()
-            )
-        })?,
-    };
-    client_from(config).map_err(|error| {
-        anyhow!(
-            "cannot use the kubeconfig: {}; check its credentials",
-            describe(&error)
-        )
-    })
-}
-
-async fn from_file(path: &Path) -> Result<Config, kube::config::KubeconfigError> {
-    let kubeconfig = Kubeconfig::read_from(path)?;
-    Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await
-}
-
-/// A client from a configuration that the caller has loaded and vetted.
-pub fn client_from(mut config: Config) -> kube::Result<Client> {
-    crate::tls::install_provider();
-    // kube would retry a 429 for minutes, and could evict a pod after its command was withdrawn.
-    config.default_retry = false;
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
-    let bound = tower::layer::layer_fn(bounded::Bounded);
-    Ok(kube::client::ClientBuilder::try_from(config)?
-        .with_layer(&bound)
-        .build())
-}
 
 /// The URL path of a kind's objects, in one namespace or all.
 pub fn path(api_version: &str, plural: &str, namespace: Option<&str>) -> String {

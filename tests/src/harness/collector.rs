@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use axum::{Router, body::Bytes, routing::post};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{
         ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -14,6 +15,8 @@ use opentelemetry_proto::tonic::{
     },
     common::v1::{KeyValue, any_value},
 };
+use prost::Message;
+use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{
     Request, Response, Status,
@@ -35,7 +38,7 @@ pub struct Span {
 pub struct Collector {
     pub addr: SocketAddr,
     spans: Spans,
-    _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
+    _server: AbortOnDropHandle<()>,
 }
 
 #[derive(Clone, Default)]
@@ -46,7 +49,25 @@ impl Collector {
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?;
         let (addr, spans) = (incoming.local_addr()?, Spans::default());
         let server = Server::builder().add_service(TraceServiceServer::new(spans.clone()));
-        let server = tokio::spawn(server.serve_with_incoming(incoming));
+        let server = tokio::spawn(async { drop(server.serve_with_incoming(incoming).await) });
+        Ok(Self {
+            addr,
+            spans,
+            _server: AbortOnDropHandle::new(server),
+        })
+    }
+
+    /// One that takes `http/protobuf`, and no gRPC.
+    pub async fn start_http() -> Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let (addr, spans) = (listener.local_addr()?, Spans::default());
+        let kept = spans.clone();
+        let export = async move |body: Bytes| {
+            let request = ExportTraceServiceRequest::decode(body).unwrap_or_default();
+            let _ = kept.export(Request::new(request)).await;
+        };
+        let routes = Router::new().route("/v1/traces", post(export));
+        let server = tokio::spawn(async { drop(axum::serve(listener, routes).await) });
         Ok(Self {
             addr,
             spans,

@@ -1,8 +1,11 @@
 //! Logs and traces.
 //!
-//! Traces go out by OTLP over gRPC when an `OTEL_EXPORTER_OTLP_*ENDPOINT` is set. They pass through
+//! Traces go out by OTLP when an `OTEL_EXPORTER_OTLP_*ENDPOINT` is set. They pass through
 //! a bounded queue on a thread of its own, so a dead collector costs spans and no time. Every log
 //! line is made [safe](crate::text) on its way out, whoever wrote its fields.
+
+mod filter;
+mod otlp;
 
 use std::{
     cell::Cell,
@@ -11,7 +14,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::Context as _;
 use opentelemetry::{
     Context, KeyValue,
     trace::{
@@ -19,29 +21,26 @@ use opentelemetry::{
         TraceState, TracerProvider,
     },
 };
-use opentelemetry_otlp::WithTonicConfig;
 use opentelemetry_sdk::{
     Resource,
     trace::{IdGenerator, RandomIdGenerator, SdkTracerProvider},
 };
 use tracing::{Level, Span, field::Empty};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::{
-    EnvFilter, Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt,
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::{
+    flags::{LogFormat, variable},
+    text,
 };
 
-use crate::{flags::LogFormat, text};
-
-/// kube logs each failed call, which its caller then reports with more context.
-const DEFAULT_FILTER: &str = "warn,decant=info,kube_client=off";
 /// How long a dead collector can delay the exit.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
 
 pub(crate) fn init(service: &str, format: LogFormat) -> anyhow::Result<()> {
-    let filter = EnvFilter::try_new(variable("RUST_LOG").as_deref().unwrap_or(DEFAULT_FILTER))
-        .context("RUST_LOG is not a filter such as decant=debug")?;
+    let filter = filter::parse(&variable("RUST_LOG").unwrap_or_default())?;
     let logs = tracing_subscriber::fmt::layer()
         .with_ansi(false)
         .with_writer(|| SafeLines);
@@ -69,39 +68,10 @@ pub(crate) fn flush() {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 fn provider(service: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
-    let exporter_setting = |name| {
-        variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-    };
-    let is = |name, value| variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value));
-    let off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
-    let Some(endpoint) = exporter_setting("ENDPOINT").filter(|_| !off) else {
+    let Some(exporter) = otlp::exporter()? else {
         return Ok(None);
     };
-    if let Some(protocol) = exporter_setting("PROTOCOL").filter(|protocol| protocol != "grpc") {
-        anyhow::bail!(
-            "traces cannot be sent as {protocol}; set OTEL_EXPORTER_OTLP_PROTOCOL=grpc \
-             and name the collector's gRPC port, usually 4317"
-        );
-    }
-    let mut exporter = opentelemetry_otlp::SpanExporter::builder().with_tonic();
-    if endpoint.starts_with("https://") {
-        let tls = tonic::transport::ClientTlsConfig::new();
-        exporter = exporter.with_tls_config(match exporter_setting("CERTIFICATE") {
-            Some(file) => tls.ca_certificate(tonic::transport::Certificate::from_pem(
-                std::fs::read(&file).context("cannot read OTEL_EXPORTER_OTLP_CERTIFICATE")?,
-            )),
-            None => tls.with_enabled_roots(),
-        });
-    }
-    let exporter = exporter
-        .build()
-        .context("check the OTEL_EXPORTER_OTLP_* variables")?;
     let mut resource = Resource::builder();
     let named = variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|a| a.contains("service.name="));
     if !named && variable("OTEL_SERVICE_NAME").is_none() {

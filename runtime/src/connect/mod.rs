@@ -1,6 +1,9 @@
 //! Connects to the decider. Any replica will do, since a follower passes the connection on to the
 //! leader. A failure names the address and the likely cause.
 
+mod error;
+mod hedge;
+
 use std::{
     fmt, io,
     net::IpAddr,
@@ -10,10 +13,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use futures::{StreamExt, stream::FuturesUnordered};
 use hyper_util::rt::TokioIo;
-use rustls::{AlertDescription, CertificateError, pki_types::ServerName};
+use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -26,6 +29,7 @@ use tonic::{
 };
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
+pub use self::error::{Error, Kind};
 use crate::{
     flags,
     identity::Role,
@@ -51,6 +55,14 @@ pub struct Address {
 }
 
 impl Address {
+    pub fn localhost(port: u16) -> Self {
+        Self {
+            scheme: "",
+            host: "localhost".to_owned(),
+            port,
+        }
+    }
+
     /// The name is not looked up: its answer could change between this check and the connection.
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
@@ -117,7 +129,8 @@ impl fmt::Display for Address {
 #[derive(Clone)]
 pub struct Connection {
     pub channel: Channel,
-    pub address: Address,
+    /// Where it leads, for people.
+    pub address: String,
     /// Cancelled when the connection ends.
     pub closed: CancellationToken,
 }
@@ -128,10 +141,10 @@ pub fn check(addresses: &[Address], security: &Security) -> anyhow::Result<()> {
         !addresses.is_empty(),
         "no decider is given; pass its address with --decider"
     );
-    for address in addresses
-        .iter()
-        .filter(|_| matches!(security, Security::Plaintext))
-    {
+    if !matches!(security, Security::Plaintext) {
+        return Ok(());
+    }
+    for address in addresses {
         ensure!(
             address.is_loopback(),
             "--plaintext is refused to {address}, which is not loopback; use --tls-dir"
@@ -144,19 +157,47 @@ pub fn check(addresses: &[Address], security: &Security) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// A way to one replica of the decider, or to any behind an address.
+pub trait Route: fmt::Display {
+    /// What TLS and HTTP/2 call the far end.
+    fn authority(&self) -> Address;
+
+    fn dial(
+        &self,
+    ) -> impl Future<Output = io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>> + Send;
+}
+
+impl Route for Address {
+    fn authority(&self) -> Address {
+        self.clone()
+    }
+
+    async fn dial(&self) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        hedge::first_to_end(|| self.tcp()).await
+    }
+}
+
 /// Tries all the addresses at once, and takes the first on which the decider answers.
 pub async fn open(addresses: &[Address], security: &Security) -> anyhow::Result<Connection> {
     check(addresses, security)?;
-    let attempt = async |(index, address): (usize, &Address)| {
-        let cause = match tokio::time::timeout(TIMEOUT, open_one(address, security)).await {
+    Ok(open_any(addresses, security).await?)
+}
+
+/// Like [`open`], for routes that the caller has checked.
+pub async fn open_any<R: Route>(routes: &[R], security: &Security) -> Result<Connection, Error> {
+    let attempt = async |(index, route): (usize, &R)| {
+        let (kind, cause) = match tokio::time::timeout(TIMEOUT, open_one(route, security)).await {
             Ok(Ok(connection)) => return Ok(connection),
-            Ok(Err(error)) => likely_cause(error.as_ref(), security),
-            Err(_) => format!("no answer in {TIMEOUT:?}; check the address and any firewall"),
+            Ok(Err(error)) => error::likely_cause(error.as_ref(), security),
+            Err(_) => (
+                Kind::NoAnswer,
+                format!("no answer in {TIMEOUT:?}; check the address and any firewall"),
+            ),
         };
-        Err((index, format!("{address}: {cause}")))
+        Err((index, kind, format!("{route}: {cause}")))
     };
     let mut attempts = FuturesUnordered::new();
-    for indexed in addresses.iter().enumerate() {
+    for indexed in routes.iter().enumerate() {
         attempts.push(attempt(indexed));
     }
     let mut failures = Vec::new();
@@ -167,21 +208,23 @@ pub async fn open(addresses: &[Address], security: &Security) -> anyhow::Result<
         }
     }
     failures.sort();
-    let failures: Vec<_> = failures.into_iter().map(|(_, failure)| failure).collect();
-    Err(anyhow!(
-        "cannot reach the decider at {}",
-        failures.join("; nor at ")
-    ))
+    let kind = failures.iter().map(|(_, kind, _)| *kind).max();
+    let causes: Vec<_> = failures.into_iter().map(|(.., cause)| cause).collect();
+    Err(Error {
+        kind: kind.unwrap_or(Kind::NoAnswer),
+        causes: causes.join("; nor at "),
+    })
 }
 
-async fn open_one(address: &Address, security: &Security) -> anyhow::Result<Connection> {
-    let tcp = address.tcp().await?;
+async fn open_one(route: &impl Route, security: &Security) -> anyhow::Result<Connection> {
+    let address = route.authority();
+    let stream = route.dial().await?;
     let io: Box<dyn Io> = match security {
-        Security::Plaintext => Box::new(tcp),
+        Security::Plaintext => Box::new(stream),
         Security::Tls(credentials) => {
             let connector = TlsConnector::from(credentials.current().client.clone());
             let mut tls = connector
-                .connect(ServerName::try_from(address.host.clone())?, tcp)
+                .connect(ServerName::try_from(address.host.clone())?, stream)
                 .await?;
             // In TLS 1.3 the verdict on our certificate comes after our handshake has ended. Wait
             // for the server's first bytes here, where an alert still says what it is.
@@ -229,50 +272,9 @@ async fn open_one(address: &Address, security: &Security) -> anyhow::Result<Conn
         .await?;
     Ok(Connection {
         channel,
-        address: address.clone(),
+        address: route.to_string(),
         closed,
     })
-}
-
-fn likely_cause(error: &(dyn std::error::Error + 'static), security: &Security) -> String {
-    use rustls::Error::{AlertReceived, General, InvalidCertificate, InvalidMessage};
-    let status = error.downcast_ref::<Status>();
-    if let Some(answer) = status.filter(|status| std::error::Error::source(status).is_none()) {
-        return describe(answer);
-    }
-    let io = error.downcast_ref::<io::Error>();
-    let tls = io
-        .and_then(io::Error::get_ref)
-        .and_then(|inner| inner.downcast_ref());
-    let cause = match (tls, io.map(io::Error::kind)) {
-        (Some(General(refusal)), _) => refusal,
-        (
-            Some(InvalidCertificate(
-                CertificateError::UnknownIssuer | CertificateError::BadSignature,
-            )),
-            _,
-        ) => "its certificate is not from a CA in ca.crt; check the address, or enrol again",
-        (Some(AlertReceived(AlertDescription::CertificateExpired)), _) => {
-            "our certificate has expired or is not valid yet; check the clocks, or enrol again"
-        }
-        (Some(AlertReceived(AlertDescription::UnknownCA | AlertDescription::DecryptError)), _) => {
-            "it does not trust the CA of our certificate; enrol again"
-        }
-        (Some(InvalidMessage(_)), _) => {
-            "it does not speak TLS; check the port, or use --plaintext if the decider does"
-        }
-        (_, Some(io::ErrorKind::ConnectionRefused)) => {
-            "connection refused; check that the decider, and any port-forward to it, is running"
-        }
-        (None, Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)) => {
-            "it closed the connection; check that a decider is running behind this address"
-        }
-        (_, None) if matches!(security, Security::Plaintext) => {
-            "it does not answer plaintext gRPC; check the port, or use --tls-dir if the decider uses TLS"
-        }
-        _ => return text::chain(error),
-    };
-    text::line(cause)
 }
 
 /// A failed call as one safe line for people.
