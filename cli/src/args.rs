@@ -39,7 +39,8 @@ pub struct Global {
     )]
     pub output: Format,
 
-    /// Address of the decider; repeat it for several [default: as remembered by enrol]
+    /// Address of the decider; repeat it for several [default: as remembered by enrol, or else a
+    /// port-forward through the kubeconfig]
     #[arg(
         long,
         global = true,
@@ -56,9 +57,13 @@ pub struct Global {
     #[arg(long, global = true, env = "DECANT_CONFIG_DIR", value_name = "DIR")]
     pub config_dir: Option<PathBuf>,
 
-    /// Kubeconfig of the management cluster, for enrol, revoke and doctor
+    /// Kubeconfig of the management cluster [default: as remembered, or kubectl's]
     #[arg(long, global = true, env = "DECANT_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+
+    /// Its context [default: as remembered, or the current one]
+    #[arg(long, global = true, env = "DECANT_CONTEXT", value_name = "NAME", value_parser = filled)]
+    pub context: Option<String>,
 
     /// The decider's namespace there [default: as remembered, or decant-system]
     #[arg(short, long, global = true, env = "DECANT_NAMESPACE", value_name = "NS", value_parser = object_name)]
@@ -222,7 +227,7 @@ pub struct InfraOrder {
 #[derive(clap::Args)]
 #[command(
     after_help = "Without --dir or --secret, an operator's or viewer's certificate is kept in --config-dir \
-    together with --decider, and later commands use both."
+    together with the cluster or --decider, and later commands use them."
 )]
 pub struct Enrol {
     /// operator/NAME, viewer/NAME, infra/NAME, guest/NAMESPACE/NAME, guests/PATTERN/PATTERN or decider

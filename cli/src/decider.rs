@@ -5,8 +5,8 @@ use std::time::Duration;
 use decant_proto::v1::decider_service_client::DeciderServiceClient;
 use decant_runtime::{
     backoff::Backoff,
-    connect::{self, Address, Connection},
-    flags, link,
+    connect::{self, Address, Connection, Kind},
+    link,
     pki::Certificate,
     tls::Security,
 };
@@ -16,7 +16,7 @@ use tonic::{Code, Response, Status, transport::Channel};
 use crate::{
     args::Global,
     failure::{Failure, Result, note},
-    remembered,
+    tunnel::Tunnel,
 };
 
 pub type Api = DeciderServiceClient<Channel>;
@@ -31,50 +31,49 @@ const ANSWER_LIMIT: usize = 64 * 1024 * 1024;
 
 pub struct Decider {
     addresses: Vec<Address>,
+    /// For when nothing answers at `addresses`, of which there may be none.
+    tunnel: Option<Tunnel>,
     security: Security,
-    /// The command to add where an error suggests a port-forward.
-    hint: String,
     connection: Mutex<Option<Connection>>,
+}
+
+/// A failed attempt to connect.
+struct Missed {
+    failure: Failure,
+    /// A change of leader, or of pods, would look like this.
+    may_pass: bool,
 }
 
 impl Decider {
     pub fn new(global: &Global) -> Result<Self> {
         let addresses = global.addresses()?;
-        if addresses.is_empty() {
-            let fix =
-                "no decider is known; run `decant enrol operator/NAME` once, or pass --decider";
-            return Err(Failure::Usage(fix.into()));
-        }
         let mut transport = global.transport.clone();
         if transport.tls_dir.is_none() && !transport.plaintext {
             transport.tls_dir = global.remembered_tls_dir();
         }
         let is_given = transport.tls_dir.is_some();
+        if addresses.is_empty() && !is_given {
+            let fix =
+                "no decider is known; run `decant enrol operator/NAME` once, or pass --decider";
+            return Err(Failure::Usage(fix.into()));
+        }
         let usage = |error: anyhow::Error| Failure::Usage(error.to_string());
         let security = transport
             .security()
             .map_err(|error| if is_given { error.into() } else { usage(error) })?;
-        connect::check(&addresses, &security).map_err(usage)?;
-        let hint = match global.decider.is_empty() && addresses == [Self::forwarded()?] {
-            true => format!(
-                " (`{}`)",
-                remembered::port_forward(&global.decider_namespace()?)
-            ),
-            false => String::new(),
-        };
+        if !addresses.is_empty() {
+            connect::check(&addresses, &security).map_err(usage)?;
+        }
+        let mut tunnel = None;
+        if is_given && global.lacks_address()? {
+            tunnel = Some(Tunnel::new(global.cluster()?, global.decider_namespace()?));
+        }
         Ok(Self {
             addresses,
+            tunnel,
             security,
-            hint,
             connection: Mutex::default(),
         })
-    }
-
-    /// The near end of [`remembered::port_forward`].
-    pub fn forwarded() -> anyhow::Result<Address> {
-        format!("localhost:{}", flags::DECIDER_PORT)
-            .parse()
-            .map_err(anyhow::Error::msg)
     }
 
     pub fn certificate(&self) -> Option<Certificate> {
@@ -169,22 +168,64 @@ impl Decider {
         if let Some(connection) = current.as_ref().filter(|c| !c.closed.is_cancelled()) {
             return Ok(connection.clone());
         }
-        let opened = connect::open(&self.addresses, &self.security).await;
-        let connection = opened.map_err(|error| {
-            let cause = error.to_string();
-            let hint = if cause.contains("port-forward") {
-                &self.hint
-            } else {
-                ""
-            };
-            Failure::Unreachable(cause + hint)
-        })?;
+        let connection = self.open().await?;
         if let Err(error) = self.renew(&connection).await {
             note(&format!(
                 "cannot renew your certificate: {error:#}; enrol again before it expires"
             ));
         }
         Ok(current.insert(connection).clone())
+    }
+
+    /// Waits for pods that are starting, and through a change of leader.
+    async fn open(&self) -> Result<Connection> {
+        let mut backoff = RETRY;
+        let mut deadline = Instant::now() + FAILOVER;
+        let mut has_waited = false;
+        loop {
+            let missed = match self.attempt().await {
+                Ok(connection) => return Ok(connection),
+                Err(missed) => missed,
+            };
+            if let (Some(tunnel), Failure::Unreachable(_)) = (&self.tunnel, &missed.failure)
+                && tunnel.is_starting().await
+            {
+                if !std::mem::replace(&mut has_waited, true) {
+                    note("waiting for the decider's pods to start");
+                }
+                deadline = Instant::now() + FAILOVER;
+            } else if !missed.may_pass || Instant::now() > deadline {
+                return Err(missed.failure);
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn attempt(&self) -> Result<Connection, Missed> {
+        let missed = |error: connect::Error, may_pass: bool| match error.kind {
+            Kind::Certificate => Missed {
+                failure: Failure::Distrusted(error.to_string()),
+                may_pass: false,
+            },
+            Kind::NoAnswer | Kind::Unavailable => Missed {
+                failure: Failure::Unreachable(error.to_string()),
+                may_pass: may_pass || error.kind == Kind::Unavailable,
+            },
+        };
+        match (
+            connect::open_any(&self.addresses, &self.security).await,
+            &self.tunnel,
+        ) {
+            (Err(error), Some(tunnel)) if error.kind == Kind::NoAnswer => {
+                let routes = tunnel.routes().await.map_err(|failure| Missed {
+                    failure,
+                    may_pass: false,
+                })?;
+                let opened = connect::open_any(&routes, &self.security).await;
+                opened.map_err(|error| missed(error, true))
+            }
+            (opened, _) => opened.map_err(|error| missed(error, false)),
+        }
     }
 
     async fn renew(&self, connection: &Connection) -> anyhow::Result<()> {

@@ -10,16 +10,16 @@ use decant_runtime::{
     revocation,
 };
 use jiff::Timestamp;
-use k8s_openapi::api::{coordination::v1::Lease, core::v1::Secret};
-use kube::{Api, Client};
+use k8s_openapi::api::{apps::v1::Deployment, coordination::v1::Lease, core::v1::Secret};
+use kube::{Api, Client, api::ListParams};
 use serde_json::json;
 
 use crate::{
     args::{Enrol, Global},
-    decider::Decider,
     failure::{Failure, Result, note},
-    remembered,
-    screen::{Line, Screen},
+    pods,
+    screen::Screen,
+    words,
 };
 
 pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
@@ -31,7 +31,8 @@ pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
         )));
     }
     let namespace = global.decider_namespace()?;
-    let client = k8s::client(global.kubeconfig.as_deref()).await?;
+    let cluster = global.current_cluster();
+    let client = cluster.client().await?;
     let bundle = issue(&client, &namespace, &args).await?;
     if let Some(name) = &args.secret {
         let mut secret = bundle.to_secret(&namespace, name);
@@ -40,13 +41,18 @@ pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
         return screen.document(serde_json::to_value(secret).map_err(anyhow::Error::from)?);
     }
     let mut addresses = global.addresses()?;
-    let is_forwarded = addresses.is_empty();
-    if is_forwarded {
-        addresses.push(Decider::forwarded()?);
+    if global.lacks_address()? {
+        addresses.clear();
     }
+    let cluster = cluster.resolved()?;
+    let place = match (&addresses[..], &cluster.context) {
+        ([], Some(context)) => format!("in {namespace} of the context {context}"),
+        ([], None) => format!("in {namespace}"),
+        _ => format!("at {}", words::list(addresses.clone())),
+    };
     let dir = match &args.dir {
         Some(dir) => bundle.write_dir(dir).map(|()| dir.clone())?,
-        None => global.remember(&bundle, &addresses, &namespace)?,
+        None => global.remember(&bundle, &addresses, &namespace, cluster)?,
     };
     let expiry = bundle.certificate()?.not_after;
     if !screen.is_for_people() {
@@ -59,15 +65,8 @@ pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
     ));
     if args.dir.is_none() {
         lines.extend(screen.paragraph(format!(
-            "From now on decant uses it, with the decider at {}.",
-            crate::words::list(addresses)
+            "From now on decant uses it, with the decider {place}."
         )));
-        if is_forwarded {
-            lines.extend([
-                "To reach it there, keep this running:".into(),
-                Line::spaces(2).and(remembered::port_forward(&namespace)),
-            ]);
-        }
     }
     screen.print(&lines)
 }
@@ -75,7 +74,7 @@ pub async fn enrol(global: &Global, screen: &Screen, args: Enrol) -> Result {
 async fn issue(client: &Client, namespace: &str, args: &Enrol) -> anyhow::Result<Bundle> {
     let is_first = !has_ca(client, namespace).await?;
     let authority = pki::load_or_create(client, namespace).await?;
-    if is_first {
+    if is_first && !expects_ca(client, namespace).await {
         note(&format!(
             "there was no CA in {namespace}, so one was made; a decider that runs with --tls-dir does not trust it"
         ));
@@ -109,6 +108,17 @@ async fn issue(client: &Client, namespace: &str, args: &Enrol) -> anyhow::Result
     Ok(bundle)
 }
 
+/// Whether a decider is installed that will take up the built-in CA once it has started.
+async fn expects_ca(client: &Client, namespace: &str) -> bool {
+    let api = Api::<Deployment>::namespaced(client.clone(), namespace);
+    let listed = k8s::call(api.list(&ListParams::default().labels(pods::DECIDERS))).await;
+    let deployments = listed.map(|list| list.items).unwrap_or_default();
+    deployments
+        .into_iter()
+        .filter_map(|it| it.spec?.template.spec?.containers.into_iter().next()?.args)
+        .any(|args| !args.iter().any(|arg| arg.starts_with("--tls-dir")))
+}
+
 async fn has_ca(client: &Client, namespace: &str) -> anyhow::Result<bool> {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let secret = k8s::call(api.get_opt(pki::CA_SECRET)).await.map_err(|error| {
@@ -126,7 +136,7 @@ pub async fn revoke(global: &Global, screen: &Screen, identity: Identity) -> Res
         return Err(Failure::Usage("agents do not read the list of revocations, so the decider cannot be revoked; replace the CA instead".into()));
     }
     let namespace = global.decider_namespace()?;
-    let client = k8s::client(global.kubeconfig.as_deref()).await?;
+    let client = global.cluster()?.client().await?;
     // An agent's cluster has a namespace of the same name, where nobody would read the list.
     let leases = Api::<Lease>::namespaced(client.clone(), &namespace);
     if let Ok(None) = k8s::call(leases.get_opt(lease::DECIDERS)).await {

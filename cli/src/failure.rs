@@ -15,6 +15,8 @@ pub enum Failure {
     /// A name is unknown or fits several things.
     Name(String),
     Unreachable(String),
+    /// Unreachable because one side refuses the other's certificate, so trying again is no use.
+    Distrusted(String),
     /// Whoever read the output has gone.
     PipeClosed,
 }
@@ -26,7 +28,8 @@ impl Failure {
             | Self::Usage(m)
             | Self::No(m)
             | Self::Name(m)
-            | Self::Unreachable(m) => m,
+            | Self::Unreachable(m)
+            | Self::Distrusted(m) => m,
             Self::PipeClosed => "",
         }
     }
@@ -40,7 +43,7 @@ impl Failure {
             Self::Usage(_) => 2,
             Self::No(_) => 3,
             Self::Name(_) => 4,
-            Self::Unreachable(_) => 5,
+            Self::Unreachable(_) | Self::Distrusted(_) => 5,
             // What a shell reports for SIGPIPE.
             Self::PipeClosed => 141,
         })

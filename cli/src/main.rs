@@ -10,6 +10,7 @@ mod failure;
 mod feed;
 mod orders;
 mod plan;
+mod pods;
 mod progress;
 mod remembered;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod samples;
 mod screen;
 mod status;
 mod timeline;
+mod tunnel;
 mod wait;
 mod watch;
 mod words;

@@ -3,7 +3,7 @@
 use std::{env, fs, io, path::PathBuf};
 
 use anyhow::{Context, anyhow};
-use decant_runtime::{connect::Address, pki::Bundle};
+use decant_runtime::{connect::Address, flags::DECIDER_PORT, k8s::Source, pki::Bundle};
 
 use crate::args::Global;
 
@@ -15,6 +15,8 @@ const DEFAULT_NAMESPACE: &str = "decant-system";
 struct Remembered {
     deciders: Vec<String>,
     namespace: Option<String>,
+    /// The management cluster. kubectl's current context is often another, such as an infra cluster.
+    cluster: Option<Source>,
 }
 
 impl Global {
@@ -45,6 +47,41 @@ impl Global {
                 .map_err(|error| anyhow!("{FILE} names the decider {text:?}: {error}"))
         };
         self.remembered()?.deciders.iter().map(parse).collect()
+    }
+
+    /// Whether nobody has said where the decider is. Release 0.1 remembered `localhost:7440` then,
+    /// for a port-forward that the user kept running.
+    pub fn lacks_address(&self) -> anyhow::Result<bool> {
+        let addresses = self.addresses()?;
+        let is_implied = self.decider.is_empty()
+            && addresses == [Address::localhost(DECIDER_PORT)]
+            && self.remembered()?.cluster.is_none();
+        Ok(addresses.is_empty() || is_implied)
+    }
+
+    /// The cluster that the flags name, or else kubectl's.
+    pub fn current_cluster(&self) -> Source {
+        Source {
+            context: self.context.clone(),
+            ..Source::find(self.kubeconfig.as_deref())
+        }
+    }
+
+    /// The cluster that the flags name, or else the remembered one, or else kubectl's.
+    pub fn cluster(&self) -> anyhow::Result<Source> {
+        if self.kubeconfig.is_some() {
+            return Ok(self.current_cluster());
+        }
+        let Some(mut cluster) = self.remembered()?.cluster else {
+            return Ok(self.current_cluster());
+        };
+        // Some tools make a kubeconfig for each shell. The context's name outlives it.
+        cluster.files.retain(|file| file.exists());
+        if cluster.files.is_empty() {
+            cluster.files = Source::find(None).files;
+        }
+        cluster.context = self.context.clone().or(cluster.context);
+        Ok(cluster)
     }
 
     pub fn decider_namespace(&self) -> anyhow::Result<String> {
@@ -81,6 +118,7 @@ impl Global {
         bundle: &Bundle,
         addresses: &[Address],
         namespace: &str,
+        cluster: Source,
     ) -> anyhow::Result<PathBuf> {
         let folder = self
             .folder()
@@ -88,6 +126,7 @@ impl Global {
         let remembered = Remembered {
             deciders: addresses.iter().map(ToString::to_string).collect(),
             namespace: Some(namespace.into()),
+            cluster: Some(cluster),
         };
         bundle.write_dir(&folder)?;
         fs::write(
@@ -97,12 +136,4 @@ impl Global {
         .with_context(|| format!("cannot write to {}", folder.display()))?;
         Ok(folder)
     }
-}
-
-/// The command that makes the chart's decider answer on `localhost:7440`.
-pub fn port_forward(namespace: &str) -> String {
-    format!(
-        "kubectl -n {namespace} port-forward service/decant-decider {}",
-        decant_runtime::flags::DECIDER_PORT
-    )
 }

@@ -1,9 +1,11 @@
 //! Certificates that are missing, unusable, or should have been renewed by now.
 
-use decant_proto::v1::{Finding, ListAgentsResponse};
+use decant_proto::v1::{AgentKind, AgentState, Finding, ListAgentsResponse};
 use decant_runtime::{
+    identity::Identity,
     k8s,
     pki::{self, Authority, Bundle, Certificate},
+    revocation::Revoked,
     tls::Credentials,
 };
 use jiff::{SignedDuration, Timestamp};
@@ -26,6 +28,7 @@ pub async fn in_cluster(
     client: &Client,
     namespace: &str,
     deployments: &[Deployment],
+    revoked: &Revoked,
 ) -> Vec<Finding> {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let unread = |name, e| {
@@ -60,7 +63,7 @@ pub async fn in_cluster(
         .filter_map(|v| v.secret.as_ref()?.secret_name.as_deref())
     {
         findings.extend(match k8s::call(api.get_opt(name)).await {
-            Ok(Some(secret)) => mounted(name, &secret, authority.as_ref()),
+            Ok(Some(secret)) => mounted(name, &secret, authority.as_ref(), revoked),
             Ok(None) => {
                 let fix = format!("Beside a decider, see its log: it issues this Secret. Elsewhere, apply `decant enrol IDENTITY --secret {name}`.");
                 Some(error(CHECK, name, "this Secret is missing, so its pods cannot start", fix))
@@ -71,7 +74,12 @@ pub async fn in_cluster(
     findings
 }
 
-fn mounted(name: &str, secret: &Secret, authority: Option<&Authority>) -> Option<Finding> {
+fn mounted(
+    name: &str,
+    secret: &Secret,
+    authority: Option<&Authority>,
+    revoked: &Revoked,
+) -> Option<Finding> {
     let usable = Bundle::from_secret(secret).and_then(|bundle| {
         Credentials::from_bundle(bundle.clone())?;
         Ok((bundle.certificate()?, bundle.ca))
@@ -98,7 +106,45 @@ fn mounted(name: &str, secret: &Secret, authority: Option<&Authority>) -> Option
                 again,
             ))
         }
+        Ok((certificate, _)) if revoked.refuses(&certificate) => {
+            let identity = &certificate.identity;
+            // Deleting the Secret would not do: the decider issues one that is refused too.
+            let message = format!("{identity} has been revoked");
+            Some(error(CHECK, name, message, readmit(identity, name)))
+        }
         Ok((certificate, _)) => expiry(name, &certificate, RENEW, Timestamp::now()),
+    }
+}
+
+fn readmit(identity: &Identity, secret: &str) -> String {
+    format!("To admit it again, apply `decant enrol '{identity}' --secret {secret}` where it runs.")
+}
+
+/// The decider cannot tell an agent that it refuses from one that is down.
+pub fn explain_absences(findings: &mut [Finding], answer: &ListAgentsResponse, revoked: &Revoked) {
+    let away = answer
+        .agents
+        .iter()
+        .filter(|it| it.state() == AgentState::Away);
+    for agent in away {
+        let kind = if agent.kind() == AgentKind::Infra {
+            "infra"
+        } else {
+            "guest"
+        };
+        let identity = format!("{kind}/{}", agent.name).parse::<Identity>();
+        let about_it = |it: &&mut Finding| it.check == "agents" && it.subject == agent.name;
+        for finding in findings.iter_mut().filter(about_it) {
+            match &identity {
+                Ok(identity) if revoked.bars(identity) => {
+                    finding.message += &format!(": {identity} has been revoked");
+                    finding.fix = readmit(identity, "NAME");
+                }
+                _ => {
+                    finding.fix += "; after a new CA or a revocation it needs a new certificate from `decant enrol`"
+                }
+            }
+        }
     }
 }
 
@@ -149,8 +195,13 @@ mod tests {
                     days_ago(age),
                 )
                 .unwrap();
-            mounted("s", &bundle.to_secret("n", "s"), Some(&ours))
-                .map(|finding| (finding.error, finding.message))
+            mounted(
+                "s",
+                &bundle.to_secret("n", "s"),
+                Some(&ours),
+                &Revoked::default(),
+            )
+            .map(|finding| (finding.error, finding.message))
         };
         assert_eq!(found(&ours, 61), None);
         assert!(

@@ -1,8 +1,13 @@
 //! The checks that need a kubeconfig. They read, and change nothing.
 
+use std::time::Duration;
+
 use decant_proto::v1::Finding;
-use decant_runtime::k8s;
-use k8s_openapi::api::apps::v1::Deployment;
+use decant_runtime::{
+    k8s,
+    revocation::{self, Revoked},
+};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{
@@ -10,51 +15,93 @@ use super::{
     finding::{error, warning},
     rights::{self, component},
 };
-use crate::args::Global;
+use crate::{args::Global, failure::note, pods};
 
 const API_VERSION: &str = "decant.dev/v1alpha1";
 const RESOURCES: [&str; 2] = ["evacuations", "evacuationpolicies"];
 
-/// Fails with one finding if the cluster cannot be looked at.
-pub async fn check(global: &Global) -> Result<Vec<Finding>, Finding> {
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
+
+/// An installation, as its API server shows it.
+pub struct Cluster {
+    client: Client,
+    namespace: String,
+    pub revoked: Revoked,
+}
+
+fn unseen(cause: String) -> Finding {
     let fix = "Pass --kubeconfig with an administrator's kubeconfig for the management cluster.";
-    let unseen = |cause: String| warning("cluster", "", cause, fix);
-    let namespace = global
-        .decider_namespace()
-        .map_err(|e| unseen(e.to_string()))?;
-    let client = k8s::client(global.kubeconfig.as_deref())
-        .await
-        .map_err(|e| unseen(e.to_string()))?;
-    let ours = ListParams::default().labels("app.kubernetes.io/part-of=decant");
+    warning("cluster", "", cause, fix)
+}
+
+/// Waits for pods that are starting, since every check would fail for that alone.
+pub async fn open(global: &Global) -> Result<Cluster, Finding> {
+    let open = async {
+        anyhow::Ok((
+            global.cluster()?.client().await?,
+            global.decider_namespace()?,
+        ))
+    };
+    let (client, namespace) = open.await.map_err(|e| unseen(e.to_string()))?;
+    // A pod that keeps being replaced is always young.
+    let wait = async {
+        let mut has_waited = false;
+        while pods::are_starting(&client, &namespace, pods::ALL).await {
+            if !std::mem::replace(&mut has_waited, true) {
+                note("waiting for Decant's pods to start");
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
+        }
+    };
+    let _ = tokio::time::timeout(pods::TO_RUN.unsigned_abs(), wait).await;
+    let revoked = revocation::read(&client, &namespace).await;
+    Ok(Cluster {
+        client,
+        namespace,
+        revoked: revoked.unwrap_or_default(),
+    })
+}
+
+/// Fails with one finding if the cluster cannot be looked at.
+pub async fn check(cluster: &Cluster) -> Result<Vec<Finding>, Finding> {
+    let Cluster {
+        client,
+        namespace,
+        revoked,
+    } = cluster;
+    let ours = ListParams::default().labels(pods::ALL);
     let listed =
-        k8s::call(Api::<Deployment>::namespaced(client.clone(), &namespace).list(&ours)).await;
+        k8s::call(Api::<Deployment>::namespaced(client.clone(), namespace).list(&ours)).await;
     let deployments = listed.map_err(|e| unseen(k8s::describe(&e)))?.items;
+    let pods = pods::list(client, namespace, pods::ALL)
+        .await
+        .unwrap_or_default();
 
     let mut findings = Vec::new();
     // A cluster that has only agents needs no CRDs.
     if deployments.is_empty() || deployments.iter().any(|d| component(d) == "decider") {
-        findings.extend(crds(&client).await);
+        findings.extend(crds(client).await);
     }
     if deployments.is_empty() {
         let fix = "If Decant is installed in another namespace, pass --namespace.";
         findings.push(warning(
             "pods",
-            &namespace,
+            namespace,
             "no Deployment of Decant's is in this namespace",
             fix,
         ));
         findings.push(warning(
             "rights",
-            &namespace,
+            namespace,
             "not checked, since no ServiceAccount is known",
             fix,
         ));
     }
-    findings.extend(certificates::in_cluster(&client, &namespace, &deployments).await);
-    let has_cluster_api = has_cluster_api(&client).await;
+    findings.extend(certificates::in_cluster(client, namespace, &deployments, revoked).await);
+    let has_cluster_api = has_cluster_api(client).await;
     for deployment in &deployments {
-        findings.extend(pods(deployment, &namespace));
-        findings.extend(rights::check(&client, deployment, &namespace, has_cluster_api).await);
+        findings.extend(replicas(deployment, &pods, namespace));
+        findings.extend(rights::check(client, deployment, namespace, has_cluster_api).await);
     }
     Ok(findings)
 }
@@ -91,7 +138,7 @@ async fn crds(client: &Client) -> Vec<Finding> {
         .collect()
 }
 
-fn pods(deployment: &Deployment, namespace: &str) -> Option<Finding> {
+fn replicas(deployment: &Deployment, pods: &[Pod], namespace: &str) -> Option<Finding> {
     let name = deployment.name_any();
     let wanted = deployment.spec.as_ref()?.replicas.unwrap_or(1);
     let ready = deployment
@@ -99,7 +146,15 @@ fn pods(deployment: &Deployment, namespace: &str) -> Option<Finding> {
         .as_ref()
         .and_then(|status| status.ready_replicas)
         .unwrap_or(0);
-    let message = format!("{ready} of {wanted} replicas are ready");
+    let trouble = pods
+        .iter()
+        .filter(|pod| pod.name_any().starts_with(&format!("{name}-")))
+        .find_map(pods::trouble)
+        .map(|why| format!(" ({why})"));
+    let message = format!(
+        "{ready} of {wanted} replicas are ready{}",
+        trouble.unwrap_or_default()
+    );
     let fix = format!(
         "See why with `kubectl -n {namespace} describe pods -l app.kubernetes.io/component={}` and their logs.",
         component(deployment)

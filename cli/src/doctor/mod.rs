@@ -8,6 +8,7 @@ mod finding;
 mod rights;
 
 use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding};
+use decant_runtime::revocation::Revoked;
 use jiff::Timestamp;
 
 use self::finding::error;
@@ -26,7 +27,13 @@ const DECIDER_CHECKS: [&str; 7] = [
 ];
 
 pub async fn run(global: &Global, screen: &Screen) -> Result {
-    let (cluster, decider) = tokio::join!(cluster::check(global), ask_decider(global));
+    let opened = cluster::open(global).await;
+    let revoked = opened.as_ref().map(|it| it.revoked.clone());
+    let revoked = revoked.unwrap_or_default();
+    let (cluster, decider) = tokio::join!(
+        async { cluster::check(&opened?).await },
+        ask_decider(global, &revoked)
+    );
     let (mut ran, mut findings) = (Vec::new(), Vec::new());
     for (checks, result) in [
         (&CLUSTER_CHECKS[..], cluster),
@@ -53,24 +60,37 @@ pub async fn run(global: &Global, screen: &Screen) -> Result {
     }
 }
 
-async fn ask_decider(global: &Global) -> Result<Vec<Finding>, Finding> {
-    let ask =
-        async {
-            let decider = Decider::new(global)?;
-            let diagnosis = decider
-                .ask(DiagnoseRequest {}, async |mut api, r| api.diagnose(r).await)
-                .await?;
-            let mut findings = diagnosis.findings;
-            findings.extend(certificates::of_agents(&agents::fetch(&decider).await?));
-            let fix = "Run `decant enrol` again.";
-            findings.extend(decider.certificate().and_then(|own| {
-                certificates::expiry("your certificate", &own, fix, Timestamp::now())
-            }));
-            Ok(findings)
+async fn ask_decider(global: &Global, revoked: &Revoked) -> Result<Vec<Finding>, Finding> {
+    let decider = Decider::new(global).map_err(|failure| {
+        let fix = "Run `decant enrol operator/NAME` with an administrator's kubeconfig.";
+        error("decider", "", failure.message(), fix)
+    })?;
+    let own = decider.certificate();
+    let enrol = match &own {
+        Some(own) => format!("Run `decant enrol {}` again.", own.identity),
+        None => String::new(),
+    };
+    let ask = async {
+        let diagnosis = decider
+            .ask(DiagnoseRequest {}, async |mut api, r| api.diagnose(r).await)
+            .await?;
+        Ok((diagnosis.findings, agents::fetch(&decider).await?))
+    };
+    let (mut findings, agents) = ask.await.map_err(|failure: Failure| {
+        let fix = match failure {
+            Failure::Distrusted(_) => &enrol,
+            _ => "Mend the connection; `kubectl logs deployment/decant-decider` in its namespace says why a decider does not start.",
         };
-    let fix = "Mend the connection; `kubectl logs deployment/decant-decider` in its namespace says why a decider does not start.";
-    ask.await
-        .map_err(|failure: Failure| error("decider", "", failure.message(), fix))
+        error("decider", "", failure.message(), fix)
+    })?;
+    certificates::explain_absences(&mut findings, &agents, revoked);
+    findings.extend(certificates::of_agents(&agents));
+    findings.extend(
+        own.and_then(|own| {
+            certificates::expiry("your certificate", &own, &enrol, Timestamp::now())
+        }),
+    );
+    Ok(findings)
 }
 
 pub fn view(ran: &[&str], findings: &[Finding], screen: &Screen) -> Vec<Line> {

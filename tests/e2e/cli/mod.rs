@@ -1,7 +1,9 @@
 //! `decant`, run as a user would run it.
 
 mod connection;
+mod doctor;
 mod orders;
+mod tunnel;
 mod views;
 
 use anyhow::{Result, ensure};
