@@ -51,4 +51,5 @@ repository: $repository
 digest: $digest
 PIN
 mv "$pin.new" "$pin"
+deploy/copy.sh
 echo "Pinned $repository@$digest"

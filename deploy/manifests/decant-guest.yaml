@@ -195,16 +195,15 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: decant
-                    app.kubernetes.io/component: actuator-guest
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: decant
+              app.kubernetes.io/component: actuator-guest
       containers:
         - name: actuator-guest
           image: "localhost/decant:0.1.0"
@@ -239,6 +238,7 @@ spec:
               cpu: 10m
               memory: 24Mi
           securityContext:
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:

@@ -213,16 +213,15 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: decant
-                    app.kubernetes.io/component: actuator-infra
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: decant
+              app.kubernetes.io/component: actuator-infra
       containers:
         - name: actuator-infra
           image: "localhost/decant:0.1.0"
@@ -256,6 +255,7 @@ spec:
               cpu: 10m
               memory: 100Mi
           securityContext:
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:

@@ -466,16 +466,15 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: decant
-                    app.kubernetes.io/component: actuator-infra
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: decant
+              app.kubernetes.io/component: actuator-infra
       containers:
         - name: actuator-infra
           image: "localhost/decant:0.1.0"
@@ -508,6 +507,7 @@ spec:
               cpu: 10m
               memory: 100Mi
           securityContext:
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
@@ -549,16 +549,15 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: decant
-                    app.kubernetes.io/component: actuator-guest
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: decant
+              app.kubernetes.io/component: actuator-guest
       containers:
         - name: actuator-guest
           image: "localhost/decant:0.1.0"
@@ -591,6 +590,7 @@ spec:
               cpu: 10m
               memory: 64Mi
           securityContext:
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
@@ -632,16 +632,15 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    app.kubernetes.io/name: decant
-                    app.kubernetes.io/component: decider
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: decant
+              app.kubernetes.io/component: decider
       containers:
         - name: decider
           image: "localhost/decant:0.1.0"
@@ -677,6 +676,7 @@ spec:
               cpu: 10m
               memory: 128Mi
           securityContext:
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:

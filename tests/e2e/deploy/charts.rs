@@ -1,9 +1,14 @@
 //! What the charts render, with no cluster.
 
 use anyhow::{Context, ensure};
-use decant_tests::{Object, process::Output, run, tools::Tool};
+use decant_tests::{
+    Object,
+    process::{Output, command},
+    run,
+    tools::Tool,
+};
 
-use super::{CHARTS, chart, of_kind, render};
+use super::{CHARTS, chart, copy_of_deploy, of_kind, render};
 
 #[test]
 fn each_chart_lints_and_has_narrow_rights_probes_and_requests() {
@@ -36,12 +41,44 @@ fn each_chart_lints_and_has_narrow_rights_probes_and_requests() {
                     "/containers/0/livenessProbe",
                     "/containers/0/readinessProbe",
                     "/containers/0/resources/requests/memory",
-                    "/affinity/podAntiAffinity",
+                    "/containers/0/securityContext/runAsGroup",
                 ] {
                     ensure!(pod.pointer(field).is_some(), "{name} lacks {field}");
                 }
             }
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_chart_needs_no_link_and_nothing_outside_its_folder() {
+    run(async {
+        // As Flux takes it from Git.
+        let copy = copy_of_deploy().await?;
+        let mut find = command("find");
+        Output::of(find.arg(copy.path()).args(["-type", "l", "-delete"]))
+            .await?
+            .success()?;
+        for name in CHARTS {
+            let alone = copy.path().join(name);
+            std::fs::rename(copy.path().join("deploy/charts").join(name), &alone)?;
+            ensure!(
+                render(&alone, "").await? == render(&chart(name), "").await?,
+                "{name}"
+            );
+        }
+        let alone = copy.path().join("decant");
+        ensure!(of_kind(&render(&alone, "").await?, "CustomResourceDefinition").count() > 1);
+        std::fs::remove_dir_all(alone.join("definitions"))?;
+        let refusal = render(&alone, "")
+            .await
+            .err()
+            .context("no CRDs, and no word of it")?;
+        ensure!(
+            refusal.to_string().contains("lacks definitions/"),
+            "{refusal}"
+        );
         Ok(())
     })
 }

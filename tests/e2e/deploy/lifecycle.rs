@@ -192,7 +192,7 @@ fn the_charts_install_upgrade_let_a_host_drain_and_uninstall() {
         )
         .await?;
         let next = copy_of_deploy().await?;
-        for file in fs::read_dir(next.path().join("deploy/crds"))? {
+        for file in fs::read_dir(next.path().join("deploy/charts/decant/definitions"))? {
             let path = file?.path();
             let mut crd: Value = serde_saphyr::from_str(&fs::read_to_string(&path)?)?;
             crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"] =
@@ -305,6 +305,41 @@ fn the_last_healthy_replica_is_evicted_while_the_other_is_unready_or_has_no_host
             cluster.call("POST", &path, &eviction).await?;
         }
         cluster.kubectl(&["drain", "host-1"]).await?.success()?;
+        Ok(())
+    })
+}
+
+#[test]
+fn a_rollout_parts_replicas_that_share_a_host() {
+    run(async {
+        let cluster = &Cluster::start("rollouts").await?;
+        cluster.add_node("host-1").await?;
+        install(cluster, "decant", NAMESPACE, "").await?;
+        // Old pods take a while to go, and count against their host meanwhile.
+        let slow = json!({"metadata": {"annotations": {kubelet::EXIT: "never"}}});
+        for pod in cluster.list(kind::POD, NAMESPACE).await? {
+            cluster
+                .patch(kind::POD, NAMESPACE, pod.name(), slow.clone())
+                .await?;
+        }
+        cluster.add_node("host-2").await?;
+        let upgrade = "upgrade decant -n decant-system --set=image.tag=next";
+        helm(cluster, upgrade, Some(&chart("decant"))).await?;
+        rolled_out(cluster, NAMESPACE).await?;
+        for host in ["host-1", "host-2"] {
+            let mut pods = cluster.pods_on(host).await?;
+            pods.retain(|pod| !pod.terminating());
+            let mut programs: Vec<_> = pods
+                .iter()
+                .map(|pod| pod.text("/spec/containers/0/name"))
+                .collect();
+            programs.sort_unstable();
+            assert_eq!(
+                programs,
+                ["actuator-guest", "actuator-infra", "decider"],
+                "{host}"
+            );
+        }
         Ok(())
     })
 }

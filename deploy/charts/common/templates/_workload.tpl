@@ -51,16 +51,18 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
-      {{- /* Only preferred: an evicted replica must find a place however few hosts are left. */}}
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    {{- include "decant.selector" . | nindent 20 }}
+      {{- /*
+      Only preferred: an evicted replica must find a place however few hosts are left. Only pods of
+      one revision count, or a rollout would put both new ones on the host that has no old one.
+      */}}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "decant.selector" . | nindent 14 }}
       containers:
         - name: {{ .component }}
           image: {{ include "decant.image" .root | quote }}
@@ -98,6 +100,11 @@ spec:
           resources:
             {{- toYaml .values.resources | nindent 12 }}
           securityContext:
+            {{- /*
+            The kubelet passes on the image's user but not its group, which leaves group 0. Set for
+            the whole pod, containerd would refuse a group without a user.
+            */}}
+            runAsGroup: 65532
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:

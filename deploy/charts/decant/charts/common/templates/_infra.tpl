@@ -1,0 +1,12 @@
+{{/* The infra actuator and its rights. Takes `root`, `values`, `args` and `tlsSecret`. */}}
+{{- define "decant.infra" }}
+{{- $component := dict "root" .root "component" "actuator-infra" }}
+{{- $namespaces := .values.watchNamespaces }}
+{{- $args := .args }}
+{{- range $namespaces }}
+{{- $args = append $args (printf "--watch-namespace=%s" .) }}
+{{- end }}
+{{- $sets := ternary (list "vms" "disks" "hosts") (list "vms" "disks") (empty $namespaces) }}
+{{- include "decant.workload" (merge (dict "values" .values "port" 7442 "args" $args "tlsSecret" .tlsSecret) $component) }}
+{{- include "decant.rights" (merge (dict "sets" $sets "namespaces" $namespaces) $component) }}
+{{- end }}
