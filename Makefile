@@ -40,12 +40,14 @@ test-upgrade: debug released
 lint: debug
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(call tool,actionlint) -shellcheck=$(call tool,shellcheck)
 	$(call tool,buf) lint proto
 	$(call tool,buf) breaking proto --against proto/released.binpb
 	git grep -lE '^#!.*[/ ](ba)?sh$$' -- ':!*.rs' ':!*.md' | xargs $(call tool,shellcheck)
 
 generate: debug
 	$(TARGET)/debug/decant-decider crds deploy/crds
+	deploy/copy.sh
 	HELM=$(call tool,helm) deploy/render.sh
 
 # `make image IMAGE=REGISTRY/decant` builds, pushes and pins the image.

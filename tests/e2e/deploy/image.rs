@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use decant_tests::{
     Object,
     process::{Output, command},
-    run,
+    repository, run,
 };
 
 use super::{CHARTS, copy_of_deploy, of_kind, render};
@@ -97,5 +97,31 @@ fn only_a_pushed_image_with_a_digest_changes_the_pin_that_every_chart_reads() {
             }
         }
         Ok(())
+    })
+}
+
+/// `make test-nodes` runs a whole release, into a registry of its own.
+#[test]
+fn a_release_is_refused_under_a_tag_that_is_not_the_version() {
+    run(async {
+        let copy = copy_of_deploy().await?;
+        fs::copy(
+            repository().join("Cargo.toml"),
+            copy.path().join("Cargo.toml"),
+        )?;
+        let release = async |tag: &str| {
+            let mut script = command(copy.path().join("deploy/release.sh"));
+            script
+                .args([tag, "registry.example/Owner"])
+                .arg(copy.path().join("out"));
+            Output::of(script.env("ENGINE", "false")).await
+        };
+        shows(
+            release("v99.0.0").await?,
+            1,
+            &["v99.0.0 is not the version"],
+        )?;
+        let tag = concat!("v", env!("CARGO_PKG_VERSION"));
+        shows(release(tag).await?, 1, &["the build failed"]).map(drop)
     })
 }

@@ -5,6 +5,7 @@ const ETCD: &str = "3.5.21";
 const HELM: &str = "4.2.0";
 const BUF: &str = "1.66.0";
 const GRPCURL: &str = "1.9.3";
+const ACTIONLINT: &str = "1.7.12";
 const PROMETHEUS: &str = "2.53.0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -19,6 +20,7 @@ pub enum Tool {
     Grpcurl,
     Promtool,
     Shellcheck,
+    Actionlint,
 }
 
 /// A project's own download for Linux. `folder` is a URL without its scheme.
@@ -43,6 +45,7 @@ impl Tool {
             Self::Grpcurl => "grpcurl",
             Self::Promtool => "promtool",
             Self::Shellcheck => "shellcheck",
+            Self::Actionlint => "actionlint",
         }
     }
 
@@ -55,6 +58,7 @@ impl Tool {
             Self::Kubectl => format!("kubernetes-client={KUBERNETES}"),
             Self::Helm => format!("kubernetes-helm={HELM}"),
             Self::Buf => format!("buf={BUF}"),
+            Self::Actionlint => format!("actionlint={ACTIONLINT}"),
             Self::Etcd | Self::Grpcurl | Self::Promtool | Self::Shellcheck => self.name().into(),
         }
     }
@@ -128,6 +132,12 @@ impl Tool {
                 let folder = github("prometheus/prometheus", PROMETHEUS);
                 archive(folder, stem, "sha256sums.txt".into(), member)
             }
+            Self::Actionlint => archive(
+                github("rhysd/actionlint", ACTIONLINT),
+                format!("actionlint_{ACTIONLINT}_linux_{arch}"),
+                format!("actionlint_{ACTIONLINT}_checksums.txt"),
+                name.into(),
+            ),
             Self::Shellcheck => return None,
         })
     }
