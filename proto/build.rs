@@ -16,6 +16,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         out.join("descriptor.bin"),
         compiler.encode_file_descriptor_set(),
     )?;
-    tonic_prost_build::configure().compile_fds(compiler.file_descriptor_set())?;
+    tonic_prost_build::configure()
+        // Most commands have none, and it would make each a third larger.
+        .boxed(".decant.v1.NodeCommand.recorded")
+        .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
 }

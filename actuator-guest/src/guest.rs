@@ -308,7 +308,13 @@ impl Guest {
         );
     }
 
-    async fn on_question(&mut self, Question { id, subject, .. }: Question) {
+    async fn on_question(&mut self, question: Question) {
+        let Question {
+            id,
+            subject,
+            drain_rules,
+            ..
+        } = question;
         let answer = move |result: Result<v1::DrainProgress, String>| {
             let result = Some(result.map_or_else(answer::Result::Error, answer::Result::Drain));
             Message::Answer(Answer { id, result })
@@ -335,7 +341,7 @@ impl Guest {
         let look = async move {
             let look = async {
                 let _turn = turns.acquire().await;
-                drain::run::preview(&cluster, &node, &settings, session.now()).await
+                drain::run::preview(&cluster, &node, &settings, &drain_rules, session.now()).await
             };
             let result = tokio::time::timeout(QUESTION_TIMEOUT, look).await;
             let late = |_| Err("the guest's API server did not answer in time".into());

@@ -116,7 +116,7 @@ impl Task {
         job.run(
             &self.cluster,
             self.nodes.clone(),
-            self.command.window,
+            &self.command,
             self.session.now(),
             report,
         )

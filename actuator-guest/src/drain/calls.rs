@@ -34,18 +34,26 @@ impl Calls<'_> {
     }
 
     /// Never ends. The watches stop when it is dropped.
-    pub fn observations(&self) -> impl Stream<Item = Observation> + Unpin + use<> {
+    pub fn observations(
+        &self,
+        namespaces: bool,
+    ) -> impl Stream<Item = Observation> + Unpin + use<> {
         let budgets = self.all("policy/v1", "poddisruptionbudgets").optional();
         let daemon_sets = self.all("apps/v1", "daemonsets").metadata_only().optional();
         let attachments = self
             .all("storage.k8s.io/v1", "volumeattachments")
             .optional();
-        select_all([
+        let mut all = select_all([
             self.pods().stream().map(Observation::Pod).boxed(),
             budgets.stream().map(Observation::Budget).boxed(),
             daemon_sets.stream().map(Observation::DaemonSet).boxed(),
             attachments.stream().map(Observation::Attachment).boxed(),
-        ])
+        ]);
+        if namespaces {
+            let namespaces = self.all("v1", "namespaces").metadata_only().optional();
+            all.push(namespaces.stream().map(Observation::Namespace).boxed());
+        }
+        all
     }
 
     pub async fn make(&self, call: Call) -> Answer {

@@ -1,8 +1,11 @@
 //! The drain of one node, as a state machine. It is told what the watches see, how its calls ended
 //! and the time; it answers with the next calls. [`run`] does the I/O.
 
+mod blocker;
 mod budget;
 mod calls;
+mod handling;
+mod notes;
 mod pod;
 mod progress;
 mod refusal;
@@ -16,12 +19,13 @@ mod volumes;
 use std::time::Duration;
 
 use decant_guards::BlockerCause as Cause;
+use decant_proto::v1::DrainRule;
 use decant_runtime::{backoff::Backoff, k8s::Key};
 use jiff::{SignedDuration, Timestamp};
 
 use self::{
+    notes::Notes,
     pod::{Phase, Pod},
-    progress::Notes,
     refusal::Refusal,
     rules::{Action, Facts, Need, PARALLEL_CALLS, Window, after},
     view::View,
@@ -119,8 +123,8 @@ impl Drain {
     }
 
     /// Goes on after a break, in which the watches and the calls in flight were dropped.
-    fn resume(&mut self) {
-        self.view.resume();
+    fn resume(&mut self, rules: &[DrainRule]) {
+        self.view.resume(rules);
         self.removing = 0;
         self.read = Read::default();
         self.proof = Proof::None;
@@ -162,7 +166,7 @@ impl Drain {
         self.proof = Proof::None;
         self.volumes_left = 0;
         let calls = next.calls.into_iter().filter_map(|(pod, action)| {
-            let target = self.view.begin_call(&pod, action)?;
+            let target = self.view.begin_call(&pod, action, now)?;
             let (uid, limit) = (target.uid.clone(), window.time_for(action, target, now));
             Some(Call::Remove {
                 pod,

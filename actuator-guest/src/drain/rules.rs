@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
+use decant_proto::v1::Blocker;
 use decant_runtime::{backoff::Backoff, k8s::Key};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     budget::{Budget, Forecast, forecast},
+    handling::Handling,
     pod::{Behavior, Phase, Pod},
     refusal::Refusal,
 };
@@ -22,6 +24,8 @@ pub const PARALLEL_CALLS: usize = 16;
 pub const MOST_RETURNS: u8 = 3;
 /// Time for a kubelet that is only just unreachable to come back and see the pod terminating.
 pub const UNREACHABLE_WAIT: SignedDuration = SignedDuration::from_secs(5);
+/// Long enough for a refusal that passes by itself, such as that of a PDB not yet counted.
+const BLOCKED_AFTER: SignedDuration = SignedDuration::from_secs(5);
 /// Time for a delete to reach the kubelet, so that the whole grace period fits.
 const DELETE_MARGIN: SignedDuration = SignedDuration::from_secs(1);
 
@@ -39,14 +43,22 @@ pub struct Window {
 }
 
 impl Window {
+    fn half(self) -> SignedDuration {
+        self.deadline
+            .duration_since(self.start)
+            .max(SignedDuration::ZERO)
+            / 2
+    }
+
     /// From when a pod that is still there may be deleted. Never, unless the policy is `Force`.
     fn last_call(self, pod: &Pod) -> Option<Timestamp> {
-        let length = self
-            .deadline
-            .duration_since(self.start)
-            .max(SignedDuration::ZERO);
-        self.force
-            .then(|| after(self.deadline, -(pod.grace + DELETE_MARGIN).min(length / 2)))
+        let lead = (pod.grace + DELETE_MARGIN).min(self.half());
+        self.force.then(|| after(self.deadline, -lead))
+    }
+
+    /// From when no batch waits for another, so that the last still has time to go within its PDBs.
+    fn order_ends(self) -> Option<Timestamp> {
+        self.force.then(|| after(self.deadline, -self.half()))
     }
 
     /// How long a call may take. An eviction that hangs must not use up the pod's grace period.
@@ -76,6 +88,8 @@ pub fn after(time: Timestamp, span: SignedDuration) -> Timestamp {
 #[derive(Debug)]
 pub struct Tracked {
     pub pod: Pod,
+    /// `None` until its namespace has been seen, if a rule asks about that.
+    pub handling: Option<Handling>,
     /// The PDBs that select it.
     pub budgets: Vec<Arc<Budget>>,
     /// It runs this very process.
@@ -85,6 +99,10 @@ pub struct Tracked {
     pub first_seen: Timestamp,
     /// When we first saw it terminating. Its own timestamp is from the tenant's clock.
     pub terminating_since: Option<Timestamp>,
+    /// When we first asked it to leave.
+    pub asked_since: Option<Timestamp>,
+    /// What held it when we turned to deleting it.
+    pub forced: Option<Box<Blocker>>,
     pub last_call: Option<Action>,
     pub calling: bool,
     /// The latest refusal, and when the refusals began.
@@ -94,6 +112,36 @@ pub struct Tracked {
     /// It or one of its PDBs has changed since the last call began.
     pub changed: bool,
 }
+
+impl Tracked {
+    pub fn behavior(&self) -> Option<Behavior> {
+        Some(self.handling.as_ref()?.behavior)
+    }
+
+    /// Lower batches go first. A pod whose order is unknown may belong to the very first.
+    fn batch(&self) -> Batch {
+        let order = self
+            .handling
+            .as_ref()
+            .map_or(i32::MIN, |handling| handling.order);
+        (order, self.pod.critical)
+    }
+
+    /// From when it no longer holds up later batches, since it may be waiting for one of them.
+    fn blocked_from(&self, need: Need) -> Option<Timestamp> {
+        let since = match need {
+            Need::Eviction => self.asked_since?,
+            Need::Budget => self.first_seen,
+            // Past its grace period, a finalizer holds it.
+            Need::Exit(_) => after(self.terminating_since?, self.pod.grace),
+            _ => return None,
+        };
+        Some(after(since, BLOCKED_AFTER))
+    }
+}
+
+/// A MachineDrainRule's order, and within that, whether the pod is critical.
+type Batch = (i32, bool);
 
 /// What the rules know besides the pods.
 pub struct Facts<'a> {
@@ -151,7 +199,7 @@ pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
     if pod.phase == Phase::Finished {
         return Need::Finished;
     }
-    if tracked.own || pod.behavior == Behavior::Skip {
+    if tracked.own || tracked.behavior() == Some(Behavior::Skip) {
         return Need::Stays;
     }
     match pod.daemon_set.as_deref().map(facts.daemon_set_exists) {
@@ -172,9 +220,9 @@ pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
             Need::Stuck
         };
     }
-    match pod.behavior {
-        Behavior::Unreadable => Need::Unknown,
-        Behavior::WaitCompleted => Need::Completion,
+    match tracked.behavior() {
+        None | Some(Behavior::Unreadable) => Need::Unknown,
+        Some(Behavior::WaitCompleted) => Need::Completion,
         _ if tracked.returns < MOST_RETURNS => Need::Eviction,
         // To leave a pod is to take it down with the VM, so its PDB has a say in that too.
         _ if !facts.budgets_known => Need::Unknown,
@@ -202,13 +250,31 @@ pub struct Next {
     pub wake: Option<Timestamp>,
 }
 
+/// The batch that later ones wait for, and when that may change with time alone.
+///
+/// A batch in which every pod is blocked holds up none. Longhorn, for one, keeps a PDB on its engine
+/// pod until the volumes of all other pods have detached, the critical ones included.
+fn front(awaited: &[(&Key, &Tracked, Need)], facts: &Facts) -> (Option<Batch>, Option<Timestamp>) {
+    let order_ends = facts.window.order_ends();
+    if order_ends.is_some_and(|time| time <= facts.now) {
+        return (None, None);
+    }
+    let moving = awaited
+        .iter()
+        .map(|(_, tracked, need)| (tracked.batch(), tracked.blocked_from(*need)))
+        .filter(|(_, blocked)| blocked.is_none_or(|time| time > facts.now));
+    let front = moving.clone().map(|(batch, _)| batch).min();
+    let blocked = moving.filter_map(|(_, blocked)| blocked);
+    (front, blocked.chain(order_ends).min())
+}
+
 /// Chooses at most `room` calls.
 pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
     let awaited = pods
         .iter()
         .map(|(key, tracked)| (key, tracked, need(tracked, facts)));
     let awaited: Vec<_> = awaited.filter(|(.., need)| need.is_awaited()).collect();
-    let ordinary_left = awaited.iter().any(|(_, tracked, _)| !tracked.pod.critical);
+    let (front, front_ends) = front(&awaited, facts);
     let mut spending = Spending::default();
     for (key, tracked, _) in awaited.iter().filter(|(_, tracked, _)| tracked.calling) {
         spending.take(key, tracked);
@@ -234,7 +300,10 @@ pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
                 Some((delete(), facts.now))
             }
             Need::Completion | Need::Budget => None,
-            _ if tracked.pod.critical && ordinary_left && !late => None,
+            _ if front.is_some_and(|front| front < tracked.batch()) => {
+                wakes.extend(front_ends);
+                None
+            }
             _ if refusal.is_some_and(|cause| cause.is_budget())
                 && tracked.changed
                 && spending.take(key, tracked) =>

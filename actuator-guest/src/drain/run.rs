@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use decant_proto::v1::{DrainProgress, DrainWindow};
+use decant_proto::v1::{DrainProgress, DrainRule, DrainWindow, NodeCommand};
 use futures::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
@@ -72,21 +72,26 @@ impl Job {
         &mut self,
         cluster: &Cluster,
         mut nodes: NodeWatch,
-        window: Option<DrainWindow>,
+        command: &NodeCommand,
         decider_now: Timestamp,
         report: impl Fn(State, DrainProgress),
     ) {
-        let window = self.window(window, decider_now);
+        let window = self.window(command.window, decider_now);
+        self.drain.resume(&command.drain_rules);
+        if let Some(recorded) = &command.recorded {
+            self.drain.recall(recorded);
+        }
         let name = nodes.name().to_owned();
         let calls = Calls {
             client: &cluster.client,
             node: &name,
             metrics: &cluster.metrics,
         };
-        let mut observations = calls.observations().ready_chunks(BATCH);
+        let namespaces = self.drain.view.rules.need_namespaces();
+        let mut observations = calls.observations(namespaces).ready_chunks(BATCH);
         let mut in_flight = FuturesUnordered::new();
         let (mut reported, mut next_report) = (State::Working, Instant::now() + REPORT_INTERVAL);
-        self.drain.resume();
+        let mut reported_forced = self.drain.notes.harm.pods_forced;
         loop {
             // A missing Node reads as one that is not cordoned, which holds everything up.
             let (node, now) = (nodes.current().unwrap_or_default(), self.now());
@@ -101,10 +106,14 @@ impl Job {
                 Some(trouble) => State::Retrying(trouble),
                 None => State::Working,
             };
-            let held_back = state == reported && Instant::now() < next_report;
+            // A pod may be forced a second before the VM goes, which ends this command.
+            let forced = self.drain.notes.harm.pods_forced;
+            let held_back =
+                state == reported && forced == reported_forced && Instant::now() < next_report;
             if !held_back {
                 report(state.clone(), self.drain.progress(&node, window, now));
                 reported = state;
+                reported_forced = forced;
                 next_report = Instant::now() + REPORT_INTERVAL;
             }
 
@@ -129,6 +138,7 @@ pub async fn preview(
     cluster: &Cluster,
     node: &Node,
     settings: &Settings,
+    rules: &[DrainRule],
     now: Timestamp,
 ) -> Result<DrainProgress, String> {
     let name = &node.seen.name;
@@ -137,7 +147,9 @@ pub async fn preview(
         node: name,
         metrics: &cluster.metrics,
     };
-    let (mut drain, mut observations) = (Drain::new(name, settings), calls.observations());
+    let mut drain = Drain::new(name, settings);
+    drain.resume(rules);
+    let mut observations = calls.observations(drain.view.rules.need_namespaces());
     while let Some(seen) = observations.next().await {
         drain.view.observe(seen, now);
         if let Some(trouble) = drain

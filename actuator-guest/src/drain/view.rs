@@ -1,4 +1,4 @@
-//! What a drain's four watches have shown, and the tally of the pods that have left.
+//! What a drain's watches have shown, and the tally of the pods that have left.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -6,6 +6,7 @@ use std::{
 };
 
 use decant_guards::LossCause;
+use decant_proto::v1::{Blocker, DrainRule};
 use decant_runtime::{
     backoff::Backoff,
     k8s::{Event, Gap, Key},
@@ -13,9 +14,11 @@ use decant_runtime::{
 use jiff::Timestamp;
 
 use super::{
+    blocker,
     budget::Budget,
+    handling::DrainRules,
     pod::{Behavior, Phase, Pod},
-    rules::{Action, Tracked},
+    rules::{Action, Need, Tracked},
     volumes::{Attachment, Volumes},
 };
 use crate::object::Head;
@@ -25,6 +28,7 @@ pub enum Observation {
     Budget(Event<Budget>),
     DaemonSet(Event<Head>),
     Attachment(Event<Attachment>),
+    Namespace(Event<Head>),
 }
 
 /// A pod that went at our request.
@@ -33,6 +37,7 @@ pub struct Departure {
     pub pod: Key,
     pub action: Action,
     pub loss: Option<LossCause>,
+    pub forced: Option<Box<Blocker>>,
 }
 
 #[derive(Debug)]
@@ -41,6 +46,7 @@ pub struct View {
     own_pod: Option<Key>,
     pub pods: BTreeMap<Key, Tracked>,
     pub volumes: Volumes,
+    pub rules: DrainRules,
     budgets: BTreeMap<Key, Arc<Budget>>,
     /// The UID of each DaemonSet.
     daemon_sets: HashMap<Key, String>,
@@ -62,6 +68,7 @@ struct Gaps {
     budgets: Option<Gap>,
     daemon_sets: Option<Gap>,
     attachments: Option<Gap>,
+    namespaces: Option<Gap>,
 }
 
 const LISTING: Gaps = Gaps {
@@ -69,6 +76,7 @@ const LISTING: Gaps = Gaps {
     budgets: Some(Gap::Listing),
     daemon_sets: Some(Gap::Listing),
     attachments: Some(Gap::Listing),
+    namespaces: None,
 };
 
 /// The object that an event is about and its new state, after noting any gap.
@@ -94,6 +102,7 @@ impl View {
             own_pod,
             pods: BTreeMap::new(),
             volumes: Volumes::default(),
+            rules: DrainRules::default(),
             budgets: BTreeMap::new(),
             daemon_sets: HashMap::new(),
             daemon_set_uids: HashSet::new(),
@@ -106,8 +115,11 @@ impl View {
     }
 
     /// New watches take over. They will not say what went in between.
-    pub fn resume(&mut self) {
+    pub fn resume(&mut self, rules: &[DrainRule]) {
+        self.rules = DrainRules::new(rules);
         self.gaps = LISTING;
+        self.gaps.namespaces = self.rules.need_namespaces().then_some(Gap::Listing);
+        self.apply_rules(None);
         self.budgets.clear();
         self.daemon_sets.clear();
         self.daemon_set_uids.clear();
@@ -133,7 +145,9 @@ impl View {
 
     /// Every watch has listed its objects, or is done without.
     pub fn is_listed(&self) -> bool {
-        let others = self.budgets_known() && self.attachments_known();
+        let others = self.budgets_known()
+            && self.attachments_known()
+            && is_known(self.gaps.namespaces.as_ref());
         self.pods_known() && others && is_known(self.gaps.daemon_sets.as_ref())
     }
 
@@ -158,11 +172,13 @@ impl View {
             budgets,
             daemon_sets,
             attachments,
+            namespaces,
         } = &self.gaps;
         let others = [
             ("PDBs", budgets),
             ("DaemonSets", daemon_sets),
             ("volumes", attachments),
+            ("namespaces", namespaces),
         ];
         let needed = others
             .into_iter()
@@ -214,6 +230,16 @@ impl View {
                     }
                 }
             }
+            Observation::Namespace(event) => match change(event, &mut self.gaps.namespaces) {
+                Some((key, Some(Head { metadata }))) => {
+                    self.rules
+                        .namespaces
+                        .insert(key.name.clone(), metadata.labels);
+                    self.apply_rules(Some(&key.name));
+                }
+                Some((key, None)) => drop(self.rules.namespaces.remove(&key.name)),
+                None => self.apply_rules(None),
+            },
             Observation::Attachment(event) => {
                 if let Some((key, attachment)) = change(event, &mut self.gaps.attachments) {
                     match attachment.and_then(|attachment| attachment.volume_on(&self.node)) {
@@ -226,12 +252,37 @@ impl View {
     }
 
     /// Notes that a call for the pod begins.
-    pub fn begin_call(&mut self, key: &Key, action: Action) -> Option<&Pod> {
+    pub fn begin_call(&mut self, key: &Key, action: Action, now: Timestamp) -> Option<&Pod> {
         let tracked = self.pods.get_mut(key)?;
+        if action != Action::Evict && tracked.forced.is_none() {
+            // Besides a refused eviction, only these two lead to a delete.
+            let need = match tracked.behavior() {
+                Some(Behavior::WaitCompleted) => Need::Completion,
+                _ => Need::Budget,
+            };
+            tracked.forced = blocker::of(key, tracked, need).map(Box::new);
+        }
+        tracked.asked_since.get_or_insert(now);
         tracked.calling = true;
         tracked.changed = false;
         tracked.last_call = Some(action);
         Some(&tracked.pod)
+    }
+
+    fn namespaces_unreadable(&self) -> bool {
+        self.gaps.namespaces.as_ref().is_some_and(Gap::is_absent)
+    }
+
+    /// Works out again what is to be done with the pods of one namespace, or of all.
+    fn apply_rules(&mut self, namespace: Option<&str>) {
+        let unreadable = self.namespaces_unreadable();
+        for (key, tracked) in &mut self.pods {
+            if namespace.is_none_or(|namespace| namespace == key.namespace) {
+                tracked.handling = self
+                    .rules
+                    .handling(&key.namespace, &tracked.pod, unreadable);
+            }
+        }
     }
 
     fn apply_pod(&mut self, key: Key, pod: Pod, now: Timestamp) {
@@ -249,6 +300,9 @@ impl View {
                 .get_mut(&(key.namespace.clone(), pod.family.clone()));
             Tracked {
                 pod: pod.clone(),
+                handling: None,
+                asked_since: None,
+                forced: None,
                 budgets: Vec::new(),
                 own: self.own_pod.as_ref() == Some(&key),
                 returns: replaced
@@ -264,6 +318,9 @@ impl View {
                 changed: false,
             }
         });
+        tracked.handling = self
+            .rules
+            .handling(&key.namespace, &pod, self.namespaces_unreadable());
         if pod.terminating && tracked.terminating_since.is_none() {
             tracked.terminating_since = Some(now);
             self.depart(&key, &tracked);
@@ -307,16 +364,13 @@ impl View {
             pod: key.clone(),
             action,
             loss: tracked.pod.loss(),
+            forced: tracked.forced.clone(),
         });
     }
 
     fn count_done(&mut self, tracked: &Tracked) {
-        let Pod {
-            behavior,
-            daemon_set,
-            ..
-        } = &tracked.pod;
-        let staying = tracked.own || *behavior == Behavior::Skip || daemon_set.is_some();
+        let skipped = tracked.behavior() == Some(Behavior::Skip);
+        let staying = tracked.own || skipped || tracked.pod.daemon_set.is_some();
         self.done += u32::from(tracked.last_call.is_some() || !staying);
     }
 

@@ -253,6 +253,7 @@ impl Leader {
                     id,
                     subject: Some(about),
                     leaving,
+                    ..<_>::default()
                 }),
             );
             self.agents.questions.insert(id, (subject, waiting));

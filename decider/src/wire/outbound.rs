@@ -85,6 +85,9 @@ fn node_command(node: &str, command: NodeCommand) -> pb::NodeCommand {
             deadline: Some(timestamp(window.deadline)),
             force: window.force,
         }),
+        // Added by `leader::drains`.
+        drain_rules: Vec::new(),
+        recorded: None,
     }
 }
 

@@ -263,3 +263,19 @@ fn progress_is_reported_at_a_bounded_rate() {
         Ok(())
     });
 }
+
+#[test]
+fn a_pod_whose_pdb_opens_only_after_a_critical_pod_has_gone_does_not_deadlock() {
+    run(async {
+        let rig = Rig::start().await?;
+        rig.protected_pod("engine", json!({})).await?;
+        rig.pod("client", critical()).await?;
+        rig.drain();
+        rig.wait_gone(kind::POD, &rig.namespace, "client").await?;
+        rig.blocker("engine", "DisruptionBudget").await?;
+        rig.open_pdb("engine").await?;
+        let progress = rig.done().await?;
+        assert_eq!((progress.pods_done, progress.pods_forced), (2, 0));
+        Ok(())
+    });
+}

@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{Row, percentile};
-use crate::{Guest, Object, cluster::unique, eventually, harness::Scenario, kind};
+use crate::{Guest, Object, cluster::unique, eventually, harness::Scenario, kind, patience};
 
 const PODS: usize = 110;
 const MANY: usize = 1100;
@@ -72,7 +72,8 @@ async fn by_decant(s: &Scenario, count: usize) -> Result<Duration> {
     Ok(deletion.at.duration_since(marked).try_into()?)
 }
 
-async fn by_bare_evictions(guest: &Guest) -> Result<Duration> {
+/// Until the last answer, and until the last pod has gone.
+async fn by_bare_evictions(guest: &Guest) -> Result<(Duration, Duration)> {
     let names = fill(guest, "bare", PODS).await?;
     let start = Instant::now();
     let evictions = stream::iter(&names).map(async |name| {
@@ -85,8 +86,12 @@ async fn by_bare_evictions(guest: &Guest) -> Result<Duration> {
         .buffer_unordered(BARE_AT_ONCE)
         .try_collect::<()>()
         .await?;
-    let took = start.elapsed();
-    ensure_empty(guest, "bare").await.map(|()| took)
+    let answered = start.elapsed();
+    while !guest.pods_on("bare").await?.is_empty() {
+        ensure!(start.elapsed() < patience(), "the pods do not go");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok((answered, start.elapsed()))
 }
 
 async fn by_kubectl(guest: &Guest) -> Result<Duration> {
@@ -116,6 +121,8 @@ pub(super) async fn run() -> Result<Vec<Row>> {
     let many_peak = agent.peak_memory()?;
     let kubectl = by_kubectl(guest).await?;
 
+    let (bare, gone): (Vec<_>, Vec<_>) = bare.into_iter().unzip();
+    let gone = percentile(&gone, 0.5);
     let (ours, bare) = (percentile(&ours, 0.5), percentile(&bare, 0.5));
     let (lead, lag) = (kubectl.div_duration_f64(ours), ours.div_duration_f64(bare));
     let (time, memory) = (
@@ -133,8 +140,14 @@ pub(super) async fn run() -> Result<Vec<Row>> {
         Row::new(
             format!("the same, beside bare evictions sent {BARE_AT_ONCE} at a time"),
             format!("{lag:.2}× of {bare:.2?}"),
-            "within 2×",
-            lag <= 2.0,
+            "within 1.25×",
+            lag <= 1.25,
+        ),
+        Row::new(
+            "the same, beside bare evictions and the wait for their pods to go",
+            format!("{:.2}× of {gone:.2?}", ours.div_duration_f64(gone)),
+            "within 1.25×",
+            ours.div_duration_f64(gone) <= 1.25,
         ),
         Row::new(
             format!("{MANY} pods on one node: time"),

@@ -153,3 +153,6 @@ drain:
     - apiGroups: [storage.k8s.io]
       resources: [volumeattachments]
       verbs: [list, watch]
+    - apiGroups: [""]
+      resources: [namespaces]
+      verbs: [list, watch]

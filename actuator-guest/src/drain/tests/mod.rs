@@ -1,5 +1,8 @@
 //! The drain on a virtual clock: objects and answers go in, calls come out.
 
+mod handling;
+mod order;
+
 use decant_proto::v1;
 use decant_runtime::k8s::{Event, Gap};
 use serde_json::{Value, json};
@@ -311,7 +314,7 @@ fn hold_never_deletes() {
 }
 
 #[test]
-fn force_gives_critical_and_unfinished_pods_their_grace_period_too() {
+fn force_gives_critical_pods_half_the_window_and_unfinished_ones_their_grace_period() {
     let critical = Pod {
         critical: true,
         ..pod("critical")
@@ -326,9 +329,15 @@ fn force_gives_critical_and_unfinished_pods_their_grace_period_too() {
             },
         ],
     );
+    assert_eq!((bench.calls(), bench.wake), (vec![], Some(at(300))));
+    bench.now = at(300);
+    assert_eq!(bench.calls(), ["evict critical"]);
+    bench.goes("critical");
     assert_eq!((bench.calls(), bench.wake), (vec![], Some(at(569))));
     bench.now = at(569);
-    assert_eq!(bench.calls(), ["evict critical", "delete job 30"]);
+    assert_eq!(bench.calls(), ["delete job 30"]);
+    bench.goes("job");
+    assert_eq!(bench.progress().forced[0].cause, "WaitCompleted");
 }
 
 #[test]
@@ -425,7 +434,7 @@ fn the_tally_survives_a_break_in_which_pods_went() {
     bench.goes("a");
     bench.refuse("c", Cause::Webhook);
     bench.now = at(100);
-    bench.drain.resume();
+    bench.drain.resume(&[]);
     bench.list([pod("c")]);
     let progress = bench.progress();
     assert_eq!(
@@ -455,4 +464,38 @@ fn progress_and_notes_are_bounded_however_many_pods_are_blocked() {
     );
     let progress = bench.progress();
     assert_eq!((progress.pods_left, progress.blockers.len()), (500, 10));
+}
+
+#[test]
+fn a_forced_pod_is_reported_with_its_budget_on_top_of_what_was_recorded() {
+    let mut bench = Bench::new(true, [pod("a"), pod("b")]);
+    let earlier = v1::Blocker {
+        pod: "ns/earlier".into(),
+        ..<_>::default()
+    };
+    let recorded = v1::DrainProgress {
+        pods_done: 4,
+        pods_forced: 1,
+        forced: vec![earlier],
+        ..<_>::default()
+    };
+    bench.drain.recall(&recorded);
+    bench.budget(0);
+    bench.calls();
+    bench.refuse("a", Cause::DisruptionBudget);
+    bench.goes("b");
+    bench.now = at(569);
+    assert_eq!(bench.calls(), ["delete a 30"]);
+    bench.goes("a");
+    bench.progress();
+    // The same command again, as after a lost link.
+    bench.drain.recall(&recorded);
+    let progress = bench.progress();
+    assert_eq!((progress.pods_done, progress.pods_forced), (6, 2));
+    let forced: Vec<_> = progress
+        .forced
+        .iter()
+        .map(|it| (&*it.pod, &*it.pdb))
+        .collect();
+    assert_eq!(forced, [("ns/earlier", ""), ("ns/a", "pdb")]);
 }
