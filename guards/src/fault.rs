@@ -4,16 +4,17 @@
 #[cfg(not(feature = "fault-points"))]
 #[macro_export]
 macro_rules! fault {
-    ($name:literal) => {
+    ($name:expr) => {{
+        let _: &str = $name;
         false
-    };
+    }};
 }
 
 /// Whether the named fault is injected on this thread.
 #[cfg(feature = "fault-points")]
 #[macro_export]
 macro_rules! fault {
-    ($name:literal) => {
+    ($name:expr) => {
         $crate::fault::injected() == Some($name)
     };
 }

@@ -4,35 +4,33 @@
 //! the records to store, the commands to send and when to call again. Nothing here reads a clock
 //! or does I/O, so a ten-minute scenario runs in microseconds and replays exactly.
 //!
-//! `step` holds the life of one evacuation, `desire` turns records into commands, and `engine`
-//! joins the two under one rule: a command is sent only once the record behind it is stored.
+//! | Module | Job |
+//! |---|---|
+//! | `model` | What is known of the clusters, indexed |
+//! | `evacuation` | The life of one evacuation: its phases, and the gates that can hold it back |
+//! | `cleanup` | Undoing what no record asks for |
+//! | `engine` | What to decide again, and when; no command is sent before its record is stored |
+//! | `report` | Advice, diagnosis and dry runs, on a snapshot |
 
-mod advice;
-mod breaker;
-mod budget;
+mod cleanup;
 mod clock;
 pub mod command;
-mod desire;
-mod diagnose;
 mod engine;
-mod fleet;
-mod id;
+mod evacuation;
 mod index;
-mod ledger;
-pub mod machine;
-mod matching;
-mod pacing;
-pub mod plan;
-pub mod policy;
-pub mod record;
-mod step;
+mod model;
+mod report;
 #[cfg(test)]
 mod tests;
-pub mod view;
 
 pub use self::{
-    advice::Advice,
-    diagnose::{Check, Finding},
-    engine::{Control, Core, HostSummary, Input, OrderRefused, Output, Settings, Written},
-    id::*,
+    engine::{Control, Core, Input, Output, Settings, Written},
+    evacuation::{orders::OrderRefused, record},
+    model::{id::*, machine, policy, view},
+    report::{
+        advice::Advice,
+        diagnose::{Check, Finding},
+        inventory::HostSummary,
+        plan,
+    },
 };

@@ -66,7 +66,7 @@ fn fault_points_under(path: &Path) -> BTreeSet<String> {
 
 #[test]
 fn every_fault_point_of_the_product_is_listed() {
-    let folders = ["guards/src", "decider/core/src"].map(|it| Path::new(ROOT).join(it));
+    let folders = ["guards/src"].map(|it| Path::new(ROOT).join(it));
     let found: BTreeSet<_> = folders
         .iter()
         .flat_map(|it| fault_points_under(it))

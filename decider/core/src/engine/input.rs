@@ -2,17 +2,19 @@
 
 use std::{collections::BTreeSet, mem};
 
+use decant_guards::fault;
 use jiff::Timestamp;
 
-use super::{Control, Core, Written};
+use super::{Control, Core, Written, breaker::Breaker};
 use crate::{
-    EvacuationId, GuestId, HostId, InfraName, VmId,
-    breaker::Breaker,
+    EvacuationId, GuestId, HostId, InfraName, OrderRefused, VmId,
+    clock::Clock,
     command::Target,
+    index::put,
     machine::{Machine, MachineId},
     policy::Policy,
-    record::Record,
-    view::{GuestUpdate, InfraUpdate, MigrationState, Report, Vm},
+    record::{Order, OrderKind, Record},
+    view::{GuestUpdate, InfraUpdate, Migration, MigrationState, Report, Vm},
 };
 
 #[derive(Clone, Debug)]
@@ -48,16 +50,16 @@ impl Core {
     pub fn apply(&mut self, input: Input, now: Timestamp) {
         match input {
             Input::Policies(policies) => {
-                self.policies = policies;
-                self.rules.get_mut().clear();
+                self.fleet.set_policies(policies);
                 self.touch_everything();
+                self.prune_later(now);
             }
             Input::Control(infra, control) => {
                 if let Some(resume) = &control.resume {
                     self.change_breaker(&infra, |breaker| breaker.reset(resume.at));
                 }
                 self.infra_state(&infra).control = control;
-                self.touch_records(Some(&infra));
+                self.touch_records_of(&infra);
             }
             Input::Record(record) => self.found(*record),
             Input::RecordLost(id) => self.lost(&id),
@@ -65,47 +67,42 @@ impl Core {
             Input::InfraSnapshot(infra, update) => {
                 self.infra_lost(&infra, now);
                 let present: BTreeSet<_> = update.vms.iter().map(|(id, _)| id).collect();
-                let gone: Vec<_> = self
-                    .fleet
-                    .vms_of(&infra)
-                    .map(|(id, _)| id)
-                    .filter(|id| !present.contains(id))
-                    .cloned()
-                    .collect();
-                for id in gone {
+                let gone = self.fleet.vms_of(&infra).filter(|id| !present.contains(id));
+                for id in gone.cloned().collect::<Vec<_>>() {
                     self.set_vm(&id, None, true, now);
                 }
-                let state = self.fleet.infra_mut(&infra);
-                state.hosts.clear();
-                state.presence.set(true, now);
+                let view = self.fleet.infra_mut(&infra);
+                view.hosts.clear();
+                view.presence.set(true, now);
                 self.update_infra(&infra, update, true, now);
             }
             Input::InfraUpdate(infra, update) => self.update_infra(&infra, update, false, now),
             Input::InfraLost(infra) => self.infra_lost(&infra, now),
             Input::GuestSnapshot(id, nodes) => {
                 self.guest_lost(&id, now);
-                let guest = self.fleet.guest_mut(&id);
-                guest.presence.set(true, now);
-                guest.update(nodes);
+                self.fleet.guest_mut(&id).presence.set(true, now);
+                self.update_guest(&id, nodes);
             }
-            Input::GuestUpdate(id, nodes) => {
-                self.fleet.guest_mut(&id).update(nodes);
-                self.touch_guest(&id);
-            }
+            Input::GuestUpdate(id, nodes) => self.update_guest(&id, nodes),
             Input::GuestLost(id) => self.guest_lost(&id, now),
             Input::Report(target, generation, report) => {
-                if self.commands.report(&target, generation, report) {
-                    self.touch_target(target);
+                if let Some(evacuation) = self.outbox.report(&target, generation, report) {
+                    evacuation.iter().for_each(|id| self.touch_record(id));
+                    if let Target::Vm(vm) = target {
+                        self.dirty.vms.insert(vm);
+                    }
                 }
             }
             Input::Machine(id, machine) => {
-                let guests = [self.fleet.machines.get(&id), machine.as_ref()]
-                    .map(|machine| machine.map(|machine| machine.guest.clone()));
-                self.dirty.censuses.extend(guests.into_iter().flatten());
-                self.fleet.set_machine(&id, machine);
+                for guest in self.fleet.set_machine(&id, machine) {
+                    self.touch_guest(&guest);
+                }
                 self.dirty
                     .vms
                     .extend(self.fleet.vms_by_machine.get(&id).cloned());
+                self.dirty
+                    .vms
+                    .extend(self.cache.live_of_machine(&id).map(|it| it.spec().vm()));
                 self.dirty.machines.insert(id);
             }
             Input::MachinesSynced(synced) => {
@@ -120,6 +117,27 @@ impl Core {
         }
     }
 
+    /// Accepts an order, and returns what it has become. It counts once [`super::Output::stored`]
+    /// shows it in the record.
+    pub fn order(
+        &mut self,
+        id: &EvacuationId,
+        mut order: Order,
+    ) -> Result<OrderKind, OrderRefused> {
+        let evacuation = self.cache.get(id).ok_or(OrderRefused::Unknown)?.latest();
+        let clock = Clock::new(order.at);
+        let action = evacuation.accept(order.action, &self.context(&evacuation.record, &clock))?;
+        if evacuation.record.status.ordered(action).is_none() {
+            order.action = action;
+            self.edit(id, |entry| {
+                entry.orders.retain(|earlier| earlier.action != action);
+                entry.orders.push(order);
+            });
+            self.touch_record(id);
+        }
+        Ok(action)
+    }
+
     fn update_infra(
         &mut self,
         infra: &InfraName,
@@ -129,14 +147,10 @@ impl Core {
     ) {
         if let Some(limits) = update.limits {
             self.fleet.infra_mut(infra).limits = limits;
-            self.dirty.lines.insert(infra.clone());
+            self.dirty.queues.insert(infra.clone());
         }
         for (name, cordoned) in update.hosts {
-            let hosts = &mut self.fleet.infra_mut(infra).hosts;
-            match cordoned {
-                Some(cordoned) => hosts.insert(name.clone(), cordoned),
-                None => hosts.remove(&name),
-            };
+            put(&mut self.fleet.infra_mut(infra).hosts, &name, cordoned);
             let host = HostId {
                 infra: infra.clone(),
                 name,
@@ -144,9 +158,14 @@ impl Core {
             self.dirty
                 .vms
                 .extend(self.fleet.vms_by_host.get(&host).cloned());
-            for entry in self.ledger.live_of_host(&host) {
-                self.dirty.vms.insert(entry.base.spec.vm());
-                self.dirty.censuses.insert(entry.base.spec.guest.clone());
+            for spec in self
+                .cache
+                .live_of_host(&host)
+                .map(|it| it.spec().clone())
+                .collect::<Vec<_>>()
+            {
+                self.dirty.vms.insert(spec.vm());
+                self.touch_guest(&spec.guest);
             }
         }
         for (id, vm) in update.vms {
@@ -154,105 +173,75 @@ impl Core {
         }
     }
 
-    fn set_vm(&mut self, id: &VmId, vm: Option<Vm>, in_snapshot: bool, now: Timestamp) {
-        let succeeded = vm
+    pub(super) fn set_vm(&mut self, id: &VmId, vm: Option<Vm>, in_snapshot: bool, now: Timestamp) {
+        // Anyone's migration that works shows that KubeVirt does.
+        let known = |name: &str| Some(self.fleet.vm(id)?.migration(name)?.state);
+        let has_just_succeeded = |it: &&Migration| {
+            it.state == MigrationState::Succeeded && known(&it.name) != Some(it.state)
+        };
+        let successes = vm
             .iter()
             .flat_map(|vm| &vm.migrations)
-            .filter(|migration| migration.state == MigrationState::Succeeded);
-        let known = self.fleet.vms.get(id);
-        let news = succeeded.filter(|new| {
-            known
-                .and_then(|vm| vm.migration(&new.name))
-                .is_none_or(|old| old.state != new.state)
-        });
-        // Anyone's migration that works shows that KubeVirt does.
-        let success = news
-            .filter_map(|migration| {
-                if in_snapshot {
-                    migration.ended
-                } else {
-                    Some(now)
-                }
-            })
-            .max();
-        if let Some(at) = success {
+            .filter(has_just_succeeded);
+        if let Some(at) = successes
+            .filter_map(|it| if in_snapshot { it.ended } else { Some(now) })
+            .max()
+        {
             self.change_breaker(&id.infra, |breaker| breaker.reset(at.min(now)));
         }
-        let guest = vm.as_ref().and_then(|vm| vm.guest.clone());
-        let old = self.fleet.set_vm(id, vm, in_snapshot, now);
-        for guest in guest.into_iter().chain(old.and_then(|vm| vm.guest)) {
+        if vm.is_none() {
+            self.prune_later(now);
+        }
+        for (guest, nodes) in self.fleet.set_vm(id, vm, in_snapshot, now) {
             self.touch_guest(&guest);
+            self.touch_nodes(&guest, nodes);
         }
         self.dirty.vms.insert(id.clone());
     }
 
     fn infra_lost(&mut self, infra: &InfraName, now: Timestamp) {
-        self.fleet.infra_mut(infra).presence.set(false, now);
-        let commanded = self
-            .commands
-            .targets()
-            .filter(|target| matches!(target, Target::Vm(id) if id.infra == *infra));
-        for target in commanded.cloned().collect::<Vec<_>>() {
-            self.commands.set(target, None);
+        if !fault!("infra-snapshot-not-awaited") {
+            self.fleet.infra_mut(infra).presence.set(false, now);
         }
+        self.outbox.withdraw_vms_of(infra);
         // A guest's VMs may be in several infra clusters.
-        self.touch_records(None);
-        self.dirty.nodes.extend(self.fleet.guests.keys().cloned());
+        self.touch_records_and_cordons();
+        self.prune_later(now);
+    }
+
+    fn update_guest(&mut self, id: &GuestId, nodes: GuestUpdate) {
+        let touched = self.fleet.guest_mut(id).set_nodes(nodes);
+        self.dirty.vms.extend(touched.vms);
+        for name in &touched.nodes {
+            self.dirty
+                .vms
+                .extend(self.cache.live_of_node(id, name).map(|it| it.spec().vm()));
+        }
+        self.touch_nodes(id, touched.nodes);
+        self.touch_guest(id);
     }
 
     fn guest_lost(&mut self, id: &GuestId, now: Timestamp) {
         let guest = self.fleet.guest_mut(id);
         guest.presence.set(false, now);
-        guest.nodes.clear();
-        guest.touched.clear();
-        for node in self.commands.nodes(id) {
-            self.commands.set(Target::Node(id.clone(), node), None);
-        }
-        self.touch_guest(id);
+        let nodes = guest
+            .nodes
+            .names()
+            .map(|name| (name.clone(), None))
+            .collect();
+        self.update_guest(id, nodes);
+        self.outbox.withdraw_nodes_of(id);
+        self.dirty
+            .vms
+            .extend(self.cache.live_of_guest(id).map(|it| it.spec().vm()));
+        self.prune_later(now);
     }
 
     pub(super) fn change_breaker(&mut self, infra: &InfraName, change: impl FnOnce(&mut Breaker)) {
         let was_open = self.breaker_is_open(infra);
         change(&mut self.infra_state(infra).breaker);
         if self.breaker_is_open(infra) != was_open {
-            self.touch_records(Some(infra));
+            self.touch_records_of(infra);
         }
-    }
-
-    pub(super) fn touch_guest(&mut self, guest: &GuestId) {
-        self.dirty.censuses.insert(guest.clone());
-        self.dirty.nodes.insert(guest.clone());
-    }
-
-    fn touch_target(&mut self, target: Target) {
-        let evacuation = self
-            .commands
-            .get(&target)
-            .and_then(|issued| issued.command.evacuation.as_ref());
-        self.dirty.vms.extend(
-            evacuation
-                .and_then(|id| self.ledger.get(id))
-                .map(|entry| entry.base.spec.vm()),
-        );
-        if let Target::Vm(vm) = target {
-            self.dirty.vms.insert(vm);
-        }
-    }
-
-    fn touch_records(&mut self, infra: Option<&InfraName>) {
-        let vms = self.ledger.live().map(|entry| entry.base.spec.vm());
-        self.dirty
-            .vms
-            .extend(vms.filter(|vm| infra.is_none_or(|infra| vm.infra == *infra)));
-    }
-
-    pub(crate) fn touch_everything(&mut self) {
-        self.touch_records(None);
-        let leaving = self.fleet.vms.iter().filter(|(_, vm)| {
-            vm.vmi.as_ref().is_some_and(|vmi| vmi.mark.is_some())
-                || vm.unfinished_migrations().next().is_some()
-        });
-        self.dirty.vms.extend(leaving.map(|(id, _)| id.clone()));
-        self.dirty.nodes.extend(self.fleet.guests.keys().cloned());
     }
 }

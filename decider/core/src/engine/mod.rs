@@ -1,34 +1,37 @@
-//! The core's front door: inputs, and settling them into writes and commands.
+//! The core's front door: inputs, and reconciling them into writes and commands.
 //!
-//! An input only marks what it touches. Settling decides those things again, and nothing else.
+//! An input only marks what it touches. Reconciling decides those things again, and nothing else.
+//! The engine knows no phase: it asks an evacuation what it needs to know.
 
+mod breaker;
+pub(crate) mod cache;
+mod commands;
+mod dirty;
 mod input;
-mod orders;
-mod query;
-mod settle;
+mod lines;
+mod open;
+pub(crate) mod outbox;
+mod pacing;
+mod peers;
+mod prune;
+mod reconcile;
 mod store;
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
-
+use imbl::OrdMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub use self::{input::Input, orders::OrderRefused, query::HostSummary, store::Written};
-use crate::{
-    EvacuationId, GuestId, InfraName, VmId,
-    breaker::Breaker,
-    clock::after,
-    command::{Commands, Dispatch},
-    fleet::Fleet,
-    index::Timers,
-    ledger::Ledger,
-    machine::MachineId,
+use self::{
+    breaker::Breaker, cache::RecordCache, dirty::Dirty, lines::Lines, outbox::Outbox,
     pacing::Pacing,
-    policy::{Policy, Rules},
+};
+pub use self::{input::Input, store::Written};
+use crate::{
+    EvacuationId, GuestId, InfraName, NodeName, VmId,
+    clock::after,
+    command::Dispatch,
+    index::Timers,
+    model::fleet::Fleet,
     record::{Order, Record},
 };
 
@@ -70,7 +73,7 @@ pub struct Control {
     pub resume: Option<Order>,
 }
 
-/// What settling asks of the world.
+/// What reconciling asks of the world.
 #[derive(Debug, Default)]
 pub struct Output {
     /// To be stored by compare-and-swap. Each must be answered with [`Input::Written`].
@@ -80,11 +83,11 @@ pub struct Output {
     pub dispatches: Vec<Dispatch>,
     /// Records whose stored version has changed, each with the version before.
     pub stored: Vec<(Option<Record>, Record)>,
-    /// When to settle again if nothing happens.
+    /// When to reconcile again if nothing happens.
     pub wake: Option<Timestamp>,
 }
 
-/// The state of one term of leadership.
+/// The state of one term of leadership. A clone is a snapshot, and costs the same at any size.
 #[derive(Clone, Debug)]
 pub struct Core {
     pub(crate) settings: Settings,
@@ -92,58 +95,43 @@ pub struct Core {
     /// The highest epoch in any record.
     latest_epoch: u64,
     pub(crate) fleet: Fleet,
-    pub(crate) ledger: Ledger,
-    pub(crate) commands: Commands,
-    pub(crate) policies: Vec<Policy>,
-    rules: RefCell<BTreeMap<GuestId, Arc<Rules>>>,
-    infras: BTreeMap<InfraName, InfraState>,
+    pub(crate) cache: RecordCache,
+    pub(crate) outbox: Outbox,
+    pub(crate) infras: OrdMap<InfraName, InfraState>,
+    lines: Lines,
     dirty: Dirty,
-    timers: Timers<Subject>,
+    timers: Timers<Timer>,
     stored: Vec<(Option<Record>, Record)>,
 }
 
 #[derive(Clone, Debug, Default)]
-struct InfraState {
-    control: Control,
+pub(crate) struct InfraState {
+    pub control: Control,
     pacing: Pacing,
     breaker: Breaker,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Subject {
+enum Timer {
     Vm(VmId),
-    Guest(GuestId),
+    Node(GuestId, NodeName),
     Machines,
-}
-
-/// What must be decided again.
-#[derive(Clone, Debug, Default)]
-struct Dirty {
-    vms: BTreeSet<VmId>,
-    /// Guests whose census has changed, which concerns all their fallbacks.
-    censuses: BTreeSet<GuestId>,
-    /// Guests whose nodes may need other commands.
-    nodes: BTreeSet<GuestId>,
-    machines: BTreeSet<MachineId>,
-    /// Infra clusters in which a migration slot may be to give.
-    lines: BTreeSet<InfraName>,
-    drafts: BTreeSet<EvacuationId>,
+    Prune,
 }
 
 impl Core {
     /// Starts a term with all that is stored. Policies and controls must be applied before the
-    /// first settling.
+    /// first reconcile.
     pub fn new(settings: Settings, epoch: u64, records: Vec<Record>, now: Timestamp) -> Self {
         let mut core = Self {
+            fleet: Fleet::new(settings.home_infra.clone(), now),
             settings,
             epoch,
             latest_epoch: epoch,
-            fleet: Fleet::new(now),
-            ledger: Ledger::default(),
-            commands: Commands::default(),
-            policies: Vec::new(),
-            rules: RefCell::default(),
-            infras: BTreeMap::new(),
+            cache: RecordCache::default(),
+            outbox: Outbox::default(),
+            infras: OrdMap::new(),
+            lines: Lines::default(),
             dirty: Dirty::default(),
             timers: Timers::default(),
             stored: Vec::new(),
@@ -160,7 +148,7 @@ impl Core {
     fn await_machines(&mut self, now: Timestamp) {
         self.fleet.machines_overdue = false;
         self.timers.set(
-            &Subject::Machines,
+            &Timer::Machines,
             Some(after(now, self.settings.agent_grace)),
         );
     }
@@ -168,6 +156,16 @@ impl Core {
     /// The epoch of a later leader that has written to the store. This core then decides nothing more.
     pub fn deposed_by(&self) -> Option<u64> {
         (self.latest_epoch > self.epoch).then_some(self.latest_epoch)
+    }
+
+    pub fn pause(&self, infra: &InfraName) -> Option<&Order> {
+        self.infras.get(infra)?.control.pause.as_ref()
+    }
+
+    pub fn breaker_is_open(&self, infra: &InfraName) -> bool {
+        self.infras
+            .get(infra)
+            .is_some_and(|it| it.breaker.is_open(&self.settings, None))
     }
 
     fn infra_state(&mut self, infra: &InfraName) -> &mut InfraState {

@@ -63,6 +63,7 @@ fn a_node_that_never_rejoins_keeps_its_slot_until_it_is_released() {
     b.mark(&["a", "b"]);
     b.drained("a");
     b.new_vmi("a");
+    b.node("a", |node| node.ready = false);
     b.wait("7d");
     assert_eq!(
         [b.state("a"), b.state("b")],
@@ -207,4 +208,119 @@ fn a_pinned_vm_is_not_overdue_before_the_uncordon_and_its_neighbour_is_a_deadloc
     );
     b.cordon("h", false);
     assert_eq!(b.status("a").deadline(), Some(b.now + span("15m")));
+}
+
+#[test]
+fn a_release_frees_the_slot_at_once_and_still_has_the_vm_started() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.vmi("a", |vmi| vmi.terminating = true);
+    assert_eq!(b.state("b"), "Waiting/Budget");
+    b.order("a", OrderKind::Release).unwrap();
+    // The node is down without Decant's doing now, which gives way after the stall time.
+    b.wait("30m");
+    assert_eq!(b.state("b"), "Draining/Evicting");
+    b.vm("a", |vm| vm.vmi = None);
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Restart { forced: false }));
+    b.vm("a", |vm| vm.vmi = Some(Vmi::default()));
+    assert_eq!(b.state("a"), "Restarted/Released");
+}
+
+#[test]
+fn a_vm_that_is_evacuated_again_before_it_is_back_counts_once() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2}));
+    b.add("h", &["a", "b", "c"], stuck);
+    b.mark(&["a"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.mark(&["a", "b", "c"]);
+    assert_eq!(b.core.active_records().count(), 4);
+    assert_eq!(b.state("b"), "Draining/Evicting");
+    assert_eq!(b.state("c"), "Waiting/Budget");
+}
+
+#[test]
+fn forged_members_never_make_up_for_a_labelled_one_that_is_down() {
+    let mut b =
+        Bench::new(json!({"maxUnavailable": "100%", "allowVmsFrom": [{"infra": "unheard"}]}));
+    b.add("h", &["a", "b", "c"], member);
+    b.node("c", |node| node.ready = false);
+    for name in ["forged-1", "forged-2", "forged-3"] {
+        b.node(name, |node| (node.control_plane, node.ready) = (true, true));
+    }
+    b.mark(&["a"]);
+    b.wait("1d");
+    assert_eq!(b.state("a"), "Waiting/Quorum");
+}
+
+#[test]
+fn a_vm_that_is_back_is_not_taken_down_again_on_its_old_slot() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1, "settle": "1h", "timeouts": patient()}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.restart("a");
+    b.wait("1s");
+    assert_eq!(b.state("a"), "Restarting/Settling");
+    b.order("b", OrderKind::Force).unwrap();
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Waiting/Budget");
+}
+
+#[test]
+fn a_vm_whose_node_has_not_registered_again_needs_no_second_slot() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "timeouts": patient()}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.tell(Input::GuestUpdate(guest_of("a"), vec![("a".into(), None)]));
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Draining/NodeNotFound");
+}
+
+#[test]
+fn a_pinned_vm_that_is_running_again_is_no_deadlock() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b"], pinned);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    assert_eq!(b.state("b"), "Waiting/Deadlock");
+    b.new_vmi("a");
+    b.wait("1s");
+    assert_eq!(b.state("b"), "Waiting/Budget");
+}
+
+#[test]
+fn a_long_line_is_served_in_order_and_only_its_head_is_written_to_meanwhile() {
+    let names: Vec<_> = (0..40).map(|n| format!("vm-{n:02}")).collect();
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "timeouts": patient()}));
+    b.add("h", &names, stuck);
+    b.mark(&names);
+    let (writes, last) = (b.writes, b.status("vm-39").revision);
+    for name in &names[..30] {
+        b.restart(name);
+        b.wait("2s");
+    }
+    assert_eq!(
+        [30, 31, 32].map(|n| b.state(names[n])),
+        ["Draining/Evicting", "Draining/Evicting", "Waiting/Budget"]
+    );
+    assert_eq!(b.status("vm-39").revision, last);
+    assert!(b.writes - writes < 30 * 10, "{}", b.writes - writes);
+}
+
+#[test]
+fn the_stall_time_runs_for_the_whole_line() {
+    let names = ["a", "b", "c", "d", "e", "f"];
+    let mut b = Bench::new(json!({"maxUnavailable": 1, "timeouts": patient()}));
+    b.add("h", &names, stuck);
+    b.add("other", &["broken"], stuck);
+    b.mark(&names);
+    b.node("broken", |node| node.ready = false);
+    b.wait("30m");
+    names.iter().for_each(|name| b.restart(name));
+    assert_eq!(b.state("f"), "Restarted/Recovered");
 }

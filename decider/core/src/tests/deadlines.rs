@@ -156,3 +156,29 @@ fn a_vm_in_another_namespace_reaches_the_guest_only_by_a_grant() {
     )]));
     assert!(matches!(b.node_intent("a"), Some(NodeIntent::Drain(..))));
 }
+
+#[test]
+fn a_migration_that_observing_kept_from_being_created_has_not_run_out_of_time() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.mark(&["a"]);
+    let observe = policy("test", json!({"mode": "Observe"}));
+    b.tell(Input::Policies(vec![observe]));
+    b.wait("1h");
+    b.tell(Input::Policies(Vec::new()));
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+    assert_eq!(b.status("a").deadline(), Some(b.now + span("10m")));
+}
+
+#[test]
+fn a_freeze_that_ends_during_a_hold_is_no_longer_shown() {
+    let freeze = json!({"from": "2026-01-05T11:00", "to": "2026-01-05T12:10"});
+    let mut b = Bench::new(json!({"freezes": [freeze]}));
+    b.add("h", &["a"], stuck);
+    b.node("a", |node| node.held = true);
+    b.mark(&["a"]);
+    assert!(b.status("a").earliest_start.is_some());
+    b.wait("20m");
+    assert_eq!(b.state("a"), "Waiting/Held");
+    assert_eq!(b.status("a").earliest_start, None);
+}

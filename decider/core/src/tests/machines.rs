@@ -93,7 +93,7 @@ fn forcing_a_vm_whose_machine_is_being_deleted_awaits_no_successor() {
     let mut bench = bench(json!({"fallback": "Replace"}), stuck);
     let machine = Machine {
         deleting: true,
-        ..bench.core.fleet.machines[&machine_id()].clone()
+        ..Machine::clone(&bench.core.fleet.machines[&machine_id()])
     };
     bench.tell(Input::Machine(machine_id(), Some(machine)));
     bench.order("a", OrderKind::ForceWithoutDrain).unwrap();
@@ -119,7 +119,7 @@ fn a_finished_replacement_is_kept_while_another_could_claim_its_successor() {
 #[test]
 fn remediation_is_allowed_again_if_the_record_is_deleted_just_as_it_ends() {
     let mut bench = bench(json!({}), stuck);
-    let mut machine = bench.core.fleet.machines[&machine_id()].clone();
+    let mut machine = Machine::clone(&bench.core.fleet.machines[&machine_id()]);
     machine.remediation = Remediation::SkippedByUs;
     bench.tell(Input::Machine(machine_id(), Some(machine)));
     bench.store_works = false;
@@ -128,7 +128,7 @@ fn remediation_is_allowed_again_if_the_record_is_deleted_just_as_it_ends() {
     let stored = Input::Written(id.clone(), Written::Stored);
     bench.core.apply(stored, bench.now);
     bench.tell(Input::RecordLost(id));
-    let issued = bench.core.commands.get(&Target::Machine(machine_id()));
+    let issued = bench.core.outbox.get(&Target::Machine(machine_id()));
     assert_eq!(
         issued.map(|issued| &issued.command.action),
         Some(&Action::Machine(MachineCommand::AllowRemediation))
@@ -143,7 +143,7 @@ fn a_migration_in_post_copy_is_followed_whatever_capk_had_come_to() {
             .iter_mut()
             .for_each(|vmi| (vmi.migrating, vmi.post_copy) = (true, true));
     });
-    let mut machine = bench.core.fleet.machines[&machine_id()].clone();
+    let mut machine = Machine::clone(&bench.core.fleet.machines[&machine_id()]);
     machine.eviction = Some(CapkEviction {
         submitted: Some("draining".to_owned()),
         ..CapkEviction::default()
@@ -157,7 +157,7 @@ fn a_migration_in_post_copy_is_followed_whatever_capk_had_come_to() {
 fn a_machine_is_not_taken_for_deleted_when_its_vm_loses_its_grant() {
     let grant = json!([{"infra": "infra"}]);
     let mut bench = bench(json!({"fallback": "Replace", "allowVmsFrom": grant}), stuck);
-    bench.core.settings.home_infra = "elsewhere".into();
+    bench.core.fleet.home = "elsewhere".into();
     bench.drained("a");
     bench.tell(Input::Policies(Vec::new()));
     bench.wait("1s");

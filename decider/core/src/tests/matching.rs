@@ -1,5 +1,5 @@
 use super::*;
-use crate::matching::{Match, find_node};
+use crate::model::matching::Nodes;
 
 /// Looks for VM `vm`, with hostname `os`, on host `host`, among (name, provider ID) pairs.
 fn find(node_name: Option<&str>, nodes: &[(&str, &str)]) -> String {
@@ -13,22 +13,18 @@ fn find(node_name: Option<&str>, nodes: &[(&str, &str)]) -> String {
         vmi,
         ..Vm::default()
     };
-    let nodes = nodes
-        .iter()
-        .map(|(name, id)| {
-            (
-                name.into(),
-                Node {
-                    provider_id: id.to_string(),
-                    ..Node::default()
-                },
-            )
-        })
-        .collect();
-    match find_node(&vm_id("vm"), &vm, &nodes) {
-        Match::One(name, _) => name.to_string(),
-        Match::None => "none".to_owned(),
-        Match::Several(_) => "several".to_owned(),
+    let mut all = Nodes::default();
+    for (name, id) in nodes {
+        let node = Node {
+            provider_id: id.to_string(),
+            ..Node::default()
+        };
+        all.set(&name.into(), Some(node));
+    }
+    match all.fitting(&vm_id("vm"), &vm, 2)[..] {
+        [] => "none".to_owned(),
+        [name] => name.to_string(),
+        _ => "several".to_owned(),
     }
 }
 

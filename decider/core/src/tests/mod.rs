@@ -1,8 +1,8 @@
 //! Decisions, by example, on a virtual clock. `tests/sim` hunts for the cases that nobody thought of.
 
 mod budget;
+mod cleanup;
 mod deadlines;
-mod found;
 mod machines;
 mod matching;
 mod pacing;
@@ -88,10 +88,10 @@ impl Bench {
 
     fn tell(&mut self, input: Input) {
         self.core.apply(input, self.now);
-        self.settle();
+        self.reconcile();
     }
 
-    fn settle(&mut self) {
+    fn reconcile(&mut self) {
         loop {
             let output = self.core.reconcile(self.now);
             self.wake = output.wake;
@@ -113,12 +113,12 @@ impl Bench {
         }
     }
 
-    /// Lets time pass. The core is settled only when it has asked to be.
+    /// Lets time pass. The core is reconciled only when it has asked to be.
     fn wait(&mut self, duration: &str) {
         let until = self.now + span(duration);
         while let Some(wake) = self.wake.filter(|wake| *wake <= until) {
             self.now = wake;
-            self.settle();
+            self.reconcile();
         }
         self.now = until;
     }
@@ -140,7 +140,7 @@ impl Bench {
                 .vms
                 .clone()
                 .into_iter()
-                .map(|(id, vm)| (id, Some(vm)))
+                .map(|(id, vm)| (id, Some(Vm::clone(&vm))))
                 .collect(),
         };
         let guests = old.fleet.guests.iter().map(|(id, guest)| {
@@ -148,9 +148,8 @@ impl Bench {
                 id.clone(),
                 guest
                     .nodes
-                    .clone()
-                    .into_iter()
-                    .map(|(name, node)| (name, Some(node)))
+                    .names()
+                    .map(|name| (name.clone(), guest.nodes.get(name).cloned()))
                     .collect(),
             )
         });
@@ -220,7 +219,7 @@ impl Bench {
     }
 
     fn vm(&mut self, name: &str, change: impl FnOnce(&mut Vm)) {
-        let mut vm = self.core.fleet.vms[&vm_id(name)].clone();
+        let mut vm = Vm::clone(&self.core.fleet.vms[&vm_id(name)]);
         change(&mut vm);
         self.set_vm(name, vm);
     }
@@ -333,7 +332,7 @@ impl Bench {
             at: self.now,
         };
         let result = self.core.order(&self.record(name).id.clone(), order);
-        self.settle();
+        self.reconcile();
         result
     }
 
@@ -356,7 +355,7 @@ impl Bench {
     fn vm_intent(&self, name: &str) -> Option<VmIntent> {
         match &self
             .core
-            .commands
+            .outbox
             .get(&Target::Vm(vm_id(name)))?
             .command
             .action
@@ -369,7 +368,7 @@ impl Bench {
     fn node_intent(&self, name: &str) -> Option<NodeIntent> {
         match &self
             .core
-            .commands
+            .outbox
             .get(&Target::Node(guest_of(name), name.into()))?
             .command
             .action

@@ -152,3 +152,29 @@ fn a_migration_that_succeeds_closes_the_breaker() {
     b.migration("a", MigrationState::Succeeded);
     assert_eq!(b.state(&last), "Draining/Evicting");
 }
+
+#[test]
+fn a_submission_whose_write_may_still_land_keeps_its_migration_slot() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["x.a", "x.b", "y.c"], migratable);
+    b.mark(&["x.a"]);
+    b.store_works = false;
+    b.mark(&["x.b", "y.c"]);
+    let [submitted, queued] = std::mem::take(&mut b.unanswered).try_into().unwrap();
+    b.tell(Input::Written(queued.id, Written::Stored));
+    b.tell(Input::Written(submitted.id, Written::Failed));
+    assert!(b.unanswered.iter().all(|it| it.spec.vm() == vm_id("x.b")));
+}
+
+#[test]
+fn a_vm_whose_last_migration_is_not_stored_as_ended_takes_a_slot_of_its_new_host() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], migratable);
+    b.add("other", &["b", "c"], migratable);
+    b.mark(&["a", "b"]);
+    b.store_works = false;
+    b.new_vmi("a");
+    b.mark(&["a", "c"]);
+    let phases: Vec<_> = b.unanswered.iter().map(|it| it.status.phase).collect();
+    assert_eq!(phases, [Phase::Gone, Phase::Submitted, Phase::Queued]);
+}

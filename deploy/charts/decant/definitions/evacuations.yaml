@@ -457,6 +457,11 @@ spec:
               takenOver:
                 description: CAPK had begun this eviction, and its annotations have been read.
                 type: boolean
+              version:
+                description: The version of this format. A decider leaves a status of a higher one alone. Absent means 1.
+                format: uint32
+                minimum: 0.0
+                type: integer
               warning:
                 nullable: true
                 type: string

@@ -1,0 +1,113 @@
+//! Makes the context of a step, and answers its questions about the other evacuations.
+
+use std::{cell::Cell, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::Core;
+use crate::{
+    EvacuationId, GuestId, HostId, VmId,
+    clock::Clock,
+    command::{Issued, Target},
+    evacuation::{
+        budget::DisruptionBudget,
+        context::{Context, Interest, Peers},
+    },
+    machine::MachineId,
+    policy::Rules,
+    record::{Fallback, Record, Spec, is_our_migration},
+    view::{Migration, Vm},
+};
+
+impl Core {
+    /// For a version of a record that is in the cache.
+    pub(super) fn context<'a>(&'a self, record: &'a Record, clock: &'a Clock) -> Context<'a> {
+        let (fleet, spec) = (&self.fleet, &record.spec);
+        let (vm_id, machine, guest) = (spec.vm(), spec.machine(), &fleet.guests[&spec.guest]);
+        Context {
+            id: &record.id,
+            spec,
+            started_at: record.status.started_at,
+            vm: fleet.vm(&vm_id),
+            host_cordoned: fleet.is_cordoned(&spec.host()),
+            infra: fleet.infra_presence(&spec.infra),
+            pause: self.pause(&spec.infra),
+            named_machine: machine.as_ref().and_then(|id| fleet.machine(id)),
+            machine_is_in_view: fleet.machine_is_in_view(machine.as_ref()),
+            guest,
+            granted: fleet.admits(&spec.guest, &vm_id),
+            rules: &guest.rules,
+            agent_grace: self.settings.agent_grace,
+            peers: self,
+            clock,
+            interest: Cell::new(None),
+            vm_id,
+        }
+    }
+}
+
+impl Peers for Core {
+    fn issued(&self, target: &Target) -> Option<&Issued> {
+        self.outbox.get(target)
+    }
+
+    fn budget(&self, guest: &GuestId) -> Arc<DisruptionBudget> {
+        let fleet = &self.fleet;
+        self.lines.budget(guest, || {
+            let holders = self.cache.holders(guest).map(|it| it.holder(fleet));
+            let holders = holders.filter(|it| fleet.admits(guest, &it.vm)).collect();
+            let unseen = fleet.infras.iter().filter(|(_, it)| !it.presence.synced);
+            let unseen = unseen.map(|(name, _)| name.clone()).collect();
+            DisruptionBudget::count(&fleet.guests[guest], holders, unseen).into()
+        })
+    }
+
+    fn is_far_back(&self, cx: &Context, line: Interest) -> bool {
+        let place = (cx.started_at, cx.vm_id.clone(), cx.id.clone());
+        self.lines
+            .is_far_back(&(cx.spec.guest.clone(), line), &place)
+    }
+
+    fn is_superseded(&self, spec: &Spec) -> bool {
+        self.cache
+            .of_vm(&spec.vm())
+            .any(|it| it.spec().attempt > spec.attempt && it.base.is_restarting())
+    }
+
+    fn is_claimed(&self, machine: &MachineId, by_other_than: &EvacuationId) -> bool {
+        self.cache
+            .by_successor
+            .get(machine)
+            .any(|id| id != by_other_than)
+    }
+
+    fn breaker_stops(&self, cx: &Context, fallback: &Fallback) -> bool {
+        let state = self.infras.get(&cx.spec.infra);
+        state.is_some_and(|it| {
+            it.breaker
+                .is_open(&self.settings, Some((cx.id, cx.spec, fallback)))
+        })
+    }
+
+    fn line_moved_at(&self, host: &HostId) -> Option<Timestamp> {
+        let limits = self.fleet.infras.get(&host.infra)?.limits;
+        self.infras
+            .get(&host.infra)?
+            .pacing
+            .moved_at(&host.name, limits)
+    }
+
+    fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration> {
+        let stored = || self.cache.of_vm(id).map(|entry| &entry.base);
+        let is_wanted = |name| {
+            stored().any(|it| it.owns_migration(name))
+                && !stored().any(|it| it.gave_up_on_migration(name))
+        };
+        vm.unfinished_migrations()
+            .find(|it| is_our_migration(&it.name) && !it.withdrawn && !is_wanted(&it.name))
+    }
+
+    fn unseen_infra_since(&self, rules: &Rules) -> Option<Timestamp> {
+        self.fleet.unseen_infra_since(rules)
+    }
+}

@@ -1,0 +1,222 @@
+//! Deciding again whatever the inputs have touched.
+
+use std::{collections::BTreeSet, mem, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Core, Output, Timer,
+    cache::{Entry, WriteState},
+};
+use crate::{
+    EvacuationId, InfraName, VmId,
+    clock::{Clock, after},
+    command::Target,
+    evacuation,
+    record::Record,
+};
+
+/// A change that is only shown to people, such as a drain's progress, waits this long after the
+/// record's last write. That bounds what a busy or hostile guest can cost the store.
+const SHOW_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
+
+impl Core {
+    pub fn reconcile(&mut self, now: Timestamp) -> Output {
+        if self.deposed_by().is_some() {
+            return Output::default();
+        }
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Vm(vm) => self.dirty.vms.extend([vm]),
+                Timer::Node(guest, node) => self.touch_nodes(&guest, [node]),
+                Timer::Machines => {
+                    self.fleet.machines_overdue = true;
+                    self.touch_everything();
+                }
+                Timer::Prune => self.prune(now),
+            }
+        }
+        let expired = self.expire(now);
+        let mut decided = BTreeSet::new();
+        loop {
+            let vms = self.take_dirty_vms();
+            if !vms.is_empty() {
+                vms.iter().for_each(|vm| self.decide_vm(vm, None, now));
+                decided.extend(vms);
+            } else if let Some(infra) = self.dirty.queues.pop_first() {
+                decided.extend(self.give_turns(&infra, now));
+            } else {
+                break;
+            }
+        }
+        let drafts = mem::take(&mut self.dirty.drafts);
+        let writes = drafts
+            .iter()
+            .filter_map(|id| self.start_write(id))
+            .collect();
+        // Starting a write changes no budget.
+        self.dirty.guests.clear();
+        self.command(decided, now);
+        let next_expiry = self
+            .cache
+            .spent
+            .next()
+            .map(|ended| after(ended, self.settings.retention));
+        Output {
+            writes,
+            expired,
+            dispatches: mem::take(&mut self.outbox.dispatches),
+            stored: mem::take(&mut self.stored),
+            wake: self.timers.next().into_iter().chain(next_expiry).min(),
+        }
+    }
+
+    fn command(&mut self, vms: BTreeSet<VmId>, now: Timestamp) {
+        for vm in vms {
+            let command = self.vm_command(&vm, &Clock::new(now));
+            self.outbox.set(Target::Vm(vm), command);
+        }
+        for (guest, node) in mem::take(&mut self.dirty.nodes) {
+            let clock = Clock::new(now);
+            let command = self.node_command(&guest, &node, &clock);
+            self.timers
+                .set(&Timer::Node(guest.clone(), node.clone()), clock.wake());
+            self.outbox.set(Target::Node(guest, node), command);
+        }
+        for machine in mem::take(&mut self.dirty.machines) {
+            let command = self.machine_command(&machine, &Clock::new(now));
+            self.outbox.set(Target::Machine(machine), command);
+        }
+    }
+
+    /// Longest waiting first, since that is the order in which they get budget slots.
+    fn take_dirty_vms(&mut self) -> Vec<VmId> {
+        for guest in mem::take(&mut self.dirty.guests) {
+            self.wake_lines(&guest);
+        }
+        let mut vms: Vec<_> = mem::take(&mut self.dirty.vms).into_iter().collect();
+        vms.sort_by_cached_key(|vm| {
+            let active = self
+                .cache
+                .of_vm(vm)
+                .map(|it| &it.latest().record)
+                .filter(|it| it.is_active());
+            active
+                .map(|it| it.status.started_at)
+                .max()
+                .unwrap_or(Timestamp::MAX)
+        });
+        vms
+    }
+
+    fn decide_vm(&mut self, vm: &VmId, turn: Option<&EvacuationId>, now: Timestamp) {
+        let clock = Clock::new(now);
+        self.open_if_marked(vm, now);
+        for entry in self.cache.of_vm(vm).cloned().collect::<Vec<_>>() {
+            if entry.is_newer() || (entry.is_spent() && !entry.must_write) {
+                self.set_interest(entry.id(), None);
+            } else if entry.state != WriteState::Writing {
+                self.step(&entry, turn == Some(entry.id()), &clock);
+            }
+            self.dirty.touch_targets(&entry);
+        }
+        self.timers.set(&Timer::Vm(vm.clone()), clock.wake());
+
+        // The VM takes one of KubeVirt's slots if we have decided that it migrates, or anyone has.
+        let decided = self
+            .cache
+            .of_vm(vm)
+            .flat_map(Entry::versions)
+            .filter(|it| it.is_migration());
+        let decided = decided
+            .map(|it| &it.record.spec)
+            .max_by_key(|spec| spec.attempt);
+        let seen = self.fleet.vm(vm).filter(|vm| vm.has_unfinished_migration());
+        let busy = decided
+            .map(|spec| spec.host.clone())
+            .or_else(|| seen?.vmi.as_ref()?.host.clone());
+        let queued = self.cache.of_vm(vm).any(|it| it.latest().is_queued());
+        if self.infra_state(&vm.infra).pacing.set(vm, busy, now) || (queued && turn.is_none()) {
+            self.dirty.queues.insert(vm.infra.clone());
+        }
+    }
+
+    fn step(&mut self, entry: &Entry, has_turn: bool, clock: &Clock) {
+        let idle = entry.state == WriteState::Idle;
+        let from = if idle {
+            &entry.base.record
+        } else {
+            &entry.latest().record
+        };
+        let mut status = from.status.clone();
+        let orders = entry
+            .orders
+            .iter()
+            .filter(|it| from.status.ordered(it.action).is_none());
+        status.orders.extend(orders.cloned());
+        let cx = self.context(from, clock);
+        evacuation::step(&mut status, &cx, has_turn);
+        self.set_interest(&from.id, cx.interest.get());
+
+        let can_wait = || {
+            idle && status.decides_as(&from.status)
+                && !clock.passed(after(entry.written_at, SHOW_INTERVAL))
+        };
+        if !(idle && entry.must_write) && (status == from.status || can_wait()) {
+            return;
+        }
+        let next = Record {
+            id: from.id.clone(),
+            spec: from.spec.clone(),
+            status,
+        };
+        self.change_breaker(&from.spec.infra, |breaker| breaker.note(&next));
+        self.edit(&from.id, |entry| {
+            entry.next = Some(Arc::new(next.into()));
+            entry.state = WriteState::Drafted;
+        });
+        self.dirty.drafts.insert(from.id.clone());
+        // The VM's other records may depend on this one.
+        self.touch_record(&from.id);
+    }
+
+    /// Gives the free migration slots to the guests in turn, and returns the VMs that were offered one.
+    fn give_turns(&mut self, infra: &InfraName, now: Timestamp) -> BTreeSet<VmId> {
+        let mut offered = BTreeSet::new();
+        while let Some(entry) = self.next_in_queue(infra, &offered).cloned() {
+            let spec = entry.spec();
+            self.decide_vm(&spec.vm(), Some(entry.id()), now);
+            self.infra_state(infra).pacing.take_turn(&spec.guest);
+            offered.insert(spec.vm());
+        }
+        offered
+    }
+
+    fn next_in_queue(&self, infra: &InfraName, offered: &BTreeSet<VmId>) -> Option<&Entry> {
+        let limits = self
+            .fleet
+            .infras
+            .get(infra)
+            .filter(|it| it.presence.synced)?
+            .limits;
+        let pacing = &self.infras.get(infra)?.pacing;
+        if pacing.cluster_is_full(limits) || self.pause(infra).is_some() {
+            return None;
+        }
+        let queued = &self.cache.queued;
+        let hosts = queued
+            .keys()
+            .filter(|it| it.infra == *infra && !pacing.host_is_full(&it.name, limits));
+        let entries = hosts
+            .flat_map(|host| queued.get(host))
+            .filter_map(|id| self.cache.get(id));
+        entries
+            .filter(|it| it.state != WriteState::Writing && !offered.contains(&it.spec().vm()))
+            .min_by_key(|it| {
+                (
+                    pacing.last_turn(&it.spec().guest),
+                    it.base.record.status.started_at,
+                )
+            })
+    }
+}

@@ -1,0 +1,88 @@
+//! Every rule that can hold a VM back. The first gate of a list that is shut gives the wait.
+//!
+//! The real run, the dry run and the simulation all go through these two lists.
+
+mod budget;
+mod candidate;
+mod comeback;
+mod control;
+mod observing;
+mod quorum;
+mod stall;
+mod tenant;
+mod views;
+
+use decant_guards::fault;
+
+use self::{Effect::*, Force::*};
+pub(super) use self::{candidate::Candidate, quorum::warning};
+use super::wait::Wait;
+
+#[rustfmt::skip]
+pub(super) const BEFORE_DRAIN: &[Gate] = &[
+    Gate(observing::observed,        Binds,  CallsOff, "skip-gate-observed"),
+    Gate(comeback::post_copy,        Binds,  CallsOff, "skip-gate-post-copy"),
+    Gate(control::paused,            Waived, CallsOff, "skip-gate-paused"),
+    Gate(control::policy_invalid,    Waived, CallsOff, "skip-gate-policy-invalid"),
+    Gate(control::not_granted,       Waived, CallsOff, "skip-gate-not-granted"),
+    Gate(control::host_not_cordoned, Waived, CallsOff, "skip-gate-host-not-cordoned"),
+    Gate(control::breaker_open,      Waived, CallsOff, "skip-gate-breaker"),
+    Gate(comeback::vm_stopping,      Binds,  CallsOff, "skip-gate-vm-stopping"),
+    Gate(comeback::no_vm,            Waived, CallsOff, "skip-gate-no-vm"),
+    Gate(comeback::disks,            Waived, CallsOff, "skip-gate-disks"),
+    Gate(views::guest,               Binds,  Delays,   "skip-gate-guest-view"),
+    Gate(tenant::time,               Waived, Delays,   "skip-gate-tenant"),
+    Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views"),
+    Gate(stall::line,                Waived, Delays,   "skip-gate-line"),
+    Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock"),
+    Gate(tenant::catching_up,        Waived, Delays,   "skip-gate-catching-up"),
+    Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away"),
+    Gate(budget::slots,              Waived, Delays,   "skip-gate-budget"),
+    Gate(quorum::by_labels,          Waived, Delays,   "skip-gate-quorum"),
+    Gate(stall::tenants_doing,       Waived, Delays,   "skip-gate-stall"),
+];
+
+#[rustfmt::skip]
+pub(super) const BEFORE_DELETE: &[Gate] = &[
+    Gate(observing::observed,        Binds,  CallsOff, "skip-gate-observed-at-delete"),
+    Gate(control::paused,            Waived, CallsOff, "skip-gate-paused-at-delete"),
+    Gate(control::policy_invalid,    Waived, CallsOff, "skip-gate-policy-invalid-at-delete"),
+    Gate(control::not_granted,       Waived, CallsOff, "skip-gate-not-granted-at-delete"),
+    Gate(comeback::post_copy,        Binds,  Delays,   "skip-gate-post-copy-at-delete"),
+    Gate(comeback::vm_stopping,      Binds,  Delays,   "skip-gate-vm-stopping-at-delete"),
+    Gate(comeback::no_vm,            Waived, Delays,   "skip-gate-no-vm-at-delete"),
+    Gate(comeback::disks,            Waived, Delays,   "skip-gate-disks-at-delete"),
+];
+
+/// The rule, what `force` does to it, what it means for the tenant, and its fault point.
+pub(super) struct Gate(
+    fn(&mut Candidate) -> Option<Wait>,
+    Force,
+    Effect,
+    &'static str,
+);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Force {
+    Waived,
+    Binds,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// No restart is coming for now, so the tenant has its node back and its notice withdrawn.
+    CallsOff,
+    Delays,
+}
+
+pub(super) fn first_shut(gates: &[Gate], candidate: &mut Candidate) -> Option<(Wait, Effect)> {
+    let forced = candidate.facts.orders.forced;
+    gates
+        .iter()
+        .find_map(|&Gate(check, force, effect, fault_point)| {
+            if (forced && force == Waived) || fault!(fault_point) {
+                return None;
+            }
+            Some((check(candidate)?, effect))
+        })
+}

@@ -1,0 +1,213 @@
+//! The life of one evacuation: from its record and the present view to its next record and its commands.
+//!
+//! A step works on the typed state of `state.rs`, and sees only its [`Context`]. Each stage has a file
+//! in `phases`. What can hold a VM back is listed in `gates`.
+
+pub(crate) mod budget;
+pub(crate) mod context;
+pub(crate) mod desired;
+mod gates;
+pub(crate) mod orders;
+mod phases;
+pub mod record;
+mod state;
+mod stored;
+mod wait;
+
+use decant_guards::fault;
+
+use self::{
+    budget::Holder,
+    context::Context,
+    desired::Desired,
+    phases::Next,
+    record::{InheritedCordon, Phase, Record, Status},
+    state::{Facts, Stage},
+    wait::Wait,
+};
+use crate::{
+    NodeName,
+    clock::after,
+    command::NodeIntent,
+    machine::{MachineCommand, Remediation},
+    model::fleet::Fleet,
+};
+
+/// One version of a record, read.
+#[derive(Clone, Debug)]
+pub(crate) struct Evacuation {
+    pub record: Record,
+    facts: Facts,
+    stage: Stage,
+}
+
+impl From<Record> for Evacuation {
+    fn from(record: Record) -> Self {
+        let (facts, stage) = stored::read(&record.status);
+        Self {
+            record,
+            facts,
+            stage,
+        }
+    }
+}
+
+/// Decides on an evacuation. A stage that it enters runs at once, until one says what it waits for.
+pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
+    let now = cx.now();
+    let say = |status: &mut Status, wait: Wait, may_alert: bool| {
+        let shown = wait.show();
+        status.say(shown.reason, shown.message, shown.alert && may_alert, now);
+    };
+    // Invariant 11: nothing is decided on a partial view.
+    if !cx.infra.synced && !fault!("decide-on-partial-view") {
+        if !status.phase.is_final() && cx.clock.passed(after(cx.infra.since, cx.agent_grace)) {
+            say(status, Wait::InfraAway(cx.vm_id.infra.clone()), true);
+        }
+        return;
+    }
+    if !cx.machine_is_in_view {
+        return;
+    }
+    let (mut facts, mut stage) = stored::read(status);
+    phases::note_adoption(&mut facts, cx);
+    facts.host_cordoned |= !status.phase.is_final() && cx.host_cordoned == Some(true);
+    loop {
+        let next = phases::step(&mut stage, &mut facts, cx, has_turn);
+        stored::write(&facts, &stage, status);
+        match next {
+            Next::Rest => return,
+            Next::Stay(wait) => return say(status, wait, true),
+            Next::Become(next) => stage = next,
+            Next::Enter(next, wait) => {
+                stage = next;
+                stored::write(&facts, &stage, status);
+                status.phase_since = now;
+                say(status, wait, false);
+            }
+            Next::End(ended, reason, message) => {
+                stage = Stage::Ended(ended);
+                stored::write(&facts, &stage, status);
+                status.phase_since = now;
+                status.finished_at = Some(now);
+                status.say(reason, message, false, now);
+            }
+        }
+    }
+}
+
+impl Evacuation {
+    pub fn desired(&self, cx: &Context) -> Desired {
+        if self.record.is_newer() {
+            return Desired::default();
+        }
+        let facts = &self.facts;
+        let mut desired = phases::desired(&self.stage, facts, cx);
+        let post_copy = cx
+            .vm
+            .and_then(|vm| vm.vmi.as_ref())
+            .is_some_and(|vmi| vmi.post_copy);
+        if post_copy || !cx.machine_is_in_view {
+            desired.vm = None;
+        }
+        if facts.inherited.cordon == Some(InheritedCordon::Adopting) {
+            desired.node = desired::cordon(facts, cx).map(NodeIntent::Adopt);
+        }
+        desired.machine = cx.machine().and_then(|machine| {
+            let exposed = machine.remediation == Remediation::Allowed && !machine.deleting;
+            if desired.skips_remediation
+                && exposed
+                && !self.deletes_machine()
+                && !fault!("remediation-stays-on")
+            {
+                return Some(MachineCommand::SkipRemediation);
+            }
+            let inherited = facts.inherited.taken_over && machine.eviction.is_some();
+            desired
+                .machine
+                .take()
+                .or(inherited.then_some(MachineCommand::ClearEviction))
+        });
+        desired
+    }
+
+    fn deletes_machine(&self) -> bool {
+        let calling_off = matches!(&self.stage, Stage::Deleting(it) if it.calling_off);
+        self.record.replacement().is_some() && !calling_off
+    }
+
+    pub fn node(&self) -> Option<&NodeName> {
+        self.facts.node.as_ref().map(|node| &node.name)
+    }
+
+    pub fn is_queued(&self) -> bool {
+        matches!(self.stage, Stage::Queued(_)) && !self.record.is_newer()
+    }
+
+    /// It counts against KubeVirt's limits on migrations.
+    pub fn is_migration(&self) -> bool {
+        self.record.status.phase.is_migration()
+    }
+
+    pub fn may_migrate(&self) -> bool {
+        self.record.is_active() && self.facts.fallback.is_none()
+    }
+
+    pub fn owns_migration(&self, name: &str) -> bool {
+        self.facts.migration.as_deref() == Some(name)
+    }
+
+    pub fn gave_up_on_migration(&self, name: &str) -> bool {
+        let follows = match &self.stage {
+            Stage::Queued(_) | Stage::Submitted(_) | Stage::Migrating(_) => true,
+            Stage::Ended(ended) => ended.phase == Phase::Migrated,
+            Stage::Undecided
+            | Stage::Waiting(_)
+            | Stage::Draining(_)
+            | Stage::Deleting(_)
+            | Stage::Returning(_) => false,
+        };
+        !follows && self.facts.followed.as_deref() == Some(name)
+    }
+
+    pub fn is_restarting(&self) -> bool {
+        self.stage.takedown().is_some()
+    }
+
+    /// It has cordoned its node or may have, whether or not an operator has released its slot.
+    pub fn takes_node_down(&self) -> bool {
+        self.record.status.phase.holds_slot()
+    }
+
+    pub fn holds_slot(&self) -> bool {
+        self.takes_node_down() && self.facts.orders.release.is_none()
+    }
+
+    /// The evacuation as its guest's budget counts it.
+    pub fn holder(&self, fleet: &Fleet) -> Holder {
+        let Record { id, spec, .. } = &self.record;
+        let vm = fleet.vm(&spec.vm());
+        let returning = match &self.stage {
+            Stage::Returning(returning) => Some(returning),
+            _ => None,
+        };
+        let stuck = self.facts.pinned
+            && returning.is_none_or(|it| it.back_at.is_none())
+            && !vm.is_some_and(|vm| vm.runs_another_than(&spec.vmi.uid))
+            && fleet.is_cordoned(&spec.host()) == Some(true);
+        Holder {
+            id: id.clone(),
+            vm: spec.vm(),
+            node: self.node().cloned(),
+            control_plane: self
+                .facts
+                .node
+                .as_ref()
+                .is_some_and(|node| node.control_plane)
+                || self.stage.takedown().is_some_and(|it| it.control_plane)
+                || vm.is_some_and(|vm| vm.control_plane),
+            catching_up: returning.is_some_and(|it| it.catching_up),
+            pinned_to: stuck.then(|| spec.host()),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Migrating: a migration has started, and has until the deadline to end. It needs no command.
+
+use decant_guards::fault;
+use jiff::Timestamp;
+
+use super::{Next, ended, queued, waiting};
+use crate::{
+    evacuation::{
+        context::{Context, Running},
+        record::{FallbackCause, Phase, Reason},
+        state::{Facts, Migrating, Stage},
+        wait::Wait,
+    },
+    view::{Migration, MigrationState},
+};
+
+pub(super) fn enter(
+    facts: &mut Facts,
+    cx: &Context,
+    it: Running,
+    migration: &Migration,
+    inherited: Option<Timestamp>,
+) -> Next {
+    let ours = facts.migration.as_ref() == Some(&migration.name);
+    // Only the first is followed with a retry of our own, or strangers could keep this going.
+    if !ours && facts.followed.is_some() {
+        facts.migration = None;
+    }
+    facts.followed = (!ours).then(|| migration.name.clone());
+    let deadline = inherited.or(Some(
+        cx.deadline(cx.rules.migration_window(it.vmi.memory_bytes)),
+    ));
+    Next::Enter(
+        Stage::Migrating(Migrating { deadline }),
+        running(migration.name.clone(), ours),
+    )
+}
+
+impl Migrating {
+    pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Next {
+        let ours = facts.followed.is_none();
+        let name = facts
+            .followed
+            .clone()
+            .or(facts.migration.clone())
+            .unwrap_or_default();
+        let migration = it.vm.migration(&name);
+        // A deleted VMIM can still succeed, and then vanishes before the VMI is seen to have moved.
+        if !it.vmi.migrating && migration.is_none_or(|it| it.state == MigrationState::Failed) {
+            let untried = |own: &String| it.vm.migration(own).is_none_or(Migration::is_unfinished);
+            if !ours && facts.migration.as_ref().is_some_and(untried) {
+                return queued::enter(cx);
+            }
+            return failed(facts, cx, &name, migration);
+        }
+        let timeout = (FallbackCause::MigrationTimeout, "did not end");
+        match past_window(facts, cx, it, self.deadline, migration, timeout) {
+            Some(next) => next,
+            None if it.vmi.post_copy => Next::Stay(Wait::PostCopyInWindow),
+            None => Next::Stay(running(name, ours)),
+        }
+    }
+}
+
+fn running(name: String, ours: bool) -> Wait {
+    if ours {
+        Wait::MigrationRunning(name)
+    } else {
+        Wait::OtherMigrationRunning(name)
+    }
+}
+
+pub(super) fn failed(
+    facts: &mut Facts,
+    cx: &Context,
+    name: &str,
+    migration: Option<&Migration>,
+) -> Next {
+    let message = match migration.map(|migration| migration.message.as_str()) {
+        None => format!("migration {name} was removed before it ended"),
+        Some("") => format!("migration {name} failed"),
+        Some(cause) => format!("migration {name} failed: {cause}"),
+    };
+    waiting::fall_back(facts, cx, FallbackCause::MigrationFailed, message)
+}
+
+/// What follows if the window has run out, or its deadline cannot be read (invariant 3).
+pub(super) fn past_window(
+    facts: &mut Facts,
+    cx: &Context,
+    it: Running,
+    deadline: Option<Timestamp>,
+    migration: Option<&Migration>,
+    (cause, what): (FallbackCause, &str),
+) -> Option<Next> {
+    if deadline.is_some_and(|deadline| !cx.clock.passed(deadline)) && !fault!("give-up-early") {
+        return None;
+    }
+    Some(if it.vmi.post_copy && !fault!("give-up-in-post-copy") {
+        Next::Stay(Wait::PostCopyPastWindow)
+    } else if migration.is_some_and(|it| it.state == MigrationState::Succeeded) {
+        // It left and came back while nobody looked. The present mark is a new one.
+        ended::end(
+            Phase::Migrated,
+            Reason::Migrated,
+            "the VMI migrated, and has since come back",
+        )
+    } else if deadline.is_some() {
+        waiting::fall_back(
+            facts,
+            cx,
+            cause,
+            format!("the migration {what} within its window"),
+        )
+    } else {
+        let message = "the migration's stored deadline could not be read";
+        waiting::fall_back(
+            facts,
+            cx,
+            FallbackCause::DeadlineUnreadable,
+            message.to_owned(),
+        )
+    })
+}

@@ -1,0 +1,163 @@
+//! The state of one evacuation: its stage, with only that stage's data, and the facts that outlast one.
+
+use jiff::Timestamp;
+
+use super::record::{
+    DrainProgress, Fallback, FallbackCause, InheritedCordon, LeftMark, NodeRef, Order, Phase,
+    Replacement,
+};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Stage {
+    /// Just opened, or only observed.
+    Undecided,
+    Queued(Queued),
+    Submitted(Submitted),
+    Migrating(Migrating),
+    Waiting(Waiting),
+    Draining(Draining),
+    Deleting(Deleting),
+    Returning(Returning),
+    Ended(Ended),
+}
+
+/// In line for one of KubeVirt's migration slots.
+#[derive(Clone, Debug)]
+pub(crate) struct Queued {
+    pub deadline: Option<Timestamp>,
+}
+
+/// Our VMIM is to exist, and has not started.
+#[derive(Clone, Debug)]
+pub(crate) struct Submitted {
+    /// `None` if the stored one is missing or unreadable.
+    pub deadline: Option<Timestamp>,
+}
+
+/// A migration has started, ours or someone else's.
+#[derive(Clone, Debug)]
+pub(crate) struct Migrating {
+    /// `None` if the stored one is missing or unreadable.
+    pub deadline: Option<Timestamp>,
+}
+
+/// It has fallen back, and some gate before the drain is shut.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Waiting {
+    /// When the present wait ends. It is only shown: each gate goes by its own stored start.
+    pub until: Option<Timestamp>,
+    pub forecast: Forecast,
+    pub stalled_since: Option<Timestamp>,
+}
+
+/// The times that the tenant is told.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Forecast {
+    pub earliest_start: Option<Timestamp>,
+    pub restart_by: Option<Timestamp>,
+}
+
+/// The node holds a budget slot, and its pods have until the deadline to leave.
+#[derive(Clone, Debug)]
+pub(crate) struct Draining {
+    pub since: Timestamp,
+    pub deadline: Option<Timestamp>,
+}
+
+/// The delete is commanded, and the VM has not been seen to come back.
+#[derive(Clone, Debug)]
+pub(crate) struct Deleting {
+    pub takedown: Takedown,
+    pub calling_off: bool,
+    /// What the record last said of the delete.
+    pub said: Option<String>,
+}
+
+/// The VMI is gone, and its node or a replacement is awaited.
+#[derive(Clone, Debug)]
+pub(crate) struct Returning {
+    pub takedown: Takedown,
+    pub new_vmi: Option<crate::VmiUid>,
+    pub back_at: Option<Timestamp>,
+    pub steady_since: Option<Timestamp>,
+    pub held_since: Option<Timestamp>,
+    pub catching_up: bool,
+}
+
+/// What holds from the decision to delete until the node is back.
+#[derive(Clone, Debug)]
+pub(crate) struct Takedown {
+    /// `None` for a restart.
+    pub replacement: Option<Replacement>,
+    pub control_plane: bool,
+    /// The end of the return window.
+    pub deadline: Option<Timestamp>,
+    pub overdue: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Ended {
+    pub phase: Phase,
+    pub left_mark: Option<LeftMark>,
+}
+
+/// What one stage learns and a later one needs. `Status` describes each field.
+#[derive(Clone, Debug)]
+pub(crate) struct Facts {
+    pub host_cordoned: bool,
+    pub needs_cordon: bool,
+    pub migration: Option<String>,
+    pub followed: Option<String>,
+    pub fallback: Option<Fallback>,
+    pub node: Option<NodeRef>,
+    pub tenant: TenantClocks,
+    pub drain: Option<DrainProgress>,
+    pub pinned: bool,
+    pub warning: Option<String>,
+    pub inherited: Inherited,
+    pub orders: Orders,
+}
+
+/// When the tenant was told of the drain, and when it first held it back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TenantClocks {
+    pub announced_at: Option<Timestamp>,
+    pub held_since: Option<Timestamp>,
+}
+
+/// What CAPK had done about this eviction before Decant took it over.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Inherited {
+    pub taken_over: bool,
+    pub deadline: Option<Timestamp>,
+    pub cordon: Option<InheritedCordon>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Orders {
+    pub cancel: Option<Order>,
+    /// With or without the drain.
+    pub forced: bool,
+    pub skip_drain: Option<Order>,
+    pub release: Option<Order>,
+}
+
+impl Facts {
+    pub fn note_fallback(&mut self, cause: FallbackCause, message: String, at: Timestamp) {
+        self.fallback.get_or_insert(Fallback { cause, message, at });
+    }
+
+    pub fn fallback_cause(&self) -> Option<FallbackCause> {
+        self.fallback.as_ref().map(|fallback| fallback.cause)
+    }
+}
+
+impl Stage {
+    pub fn takedown(&self) -> Option<&Takedown> {
+        match self {
+            Self::Deleting(Deleting { takedown, .. })
+            | Self::Returning(Returning { takedown, .. }) => Some(takedown),
+            _ => None,
+        }
+    }
+}

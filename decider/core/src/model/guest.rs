@@ -1,0 +1,194 @@
+//! One guest: its nodes, its VMs and its Machines, matched to each other.
+//!
+//! A tenant decides how many Nodes there are and how often they change, so the counts that the
+//! budget needs are kept up to date with each change instead of being made for each question.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use imbl::{OrdMap, OrdSet};
+use jiff::Timestamp;
+
+use super::matching::{Key, Nodes, keys_of_vm};
+use crate::{
+    EvacuationId, NodeName, VmId,
+    index::{Index, put, set_member},
+    machine::{Machine, MachineId},
+    policy::Rules,
+    view::{GuestUpdate, Node, Owner, Presence, Vm},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct GuestView {
+    pub presence: Presence,
+    pub rules: Arc<Rules>,
+    /// Empty while its agent is away.
+    pub nodes: Nodes,
+    /// The VMs that name this guest, and may (invariant 8).
+    pub members: OrdMap<VmId, Member>,
+    pub machines: OrdMap<MachineId, Arc<Machine>>,
+    pub counts: Counts,
+    /// Each pool's Machines, oldest first.
+    pub pools: Index<String, (Timestamp, MachineId)>,
+    pub vms_by_node: Index<NodeName, VmId>,
+    pub vms_by_machine: Index<MachineId, VmId>,
+    pub nodes_by_cordon: Index<EvacuationId, NodeName>,
+    vms_by_key: Index<Key, VmId>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub vm: Arc<Vm>,
+    pub node: Option<NodeName>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Counts {
+    /// Not Ready, cordoned, or without a running VM: a Node stays Ready for the better part of a
+    /// minute after its VM has stopped.
+    pub down_nodes: OrdSet<NodeName>,
+    pub control_plane_nodes: OrdSet<NodeName>,
+    /// The nodes that carry our cordon or our notice.
+    pub signed_nodes: OrdSet<NodeName>,
+    /// The VMs that nobody is stopping.
+    pub wanted_vms: OrdSet<VmId>,
+    /// Those of them that are not up.
+    pub down_vms: OrdSet<VmId>,
+    pub control_plane_vms: OrdSet<VmId>,
+}
+
+/// What a change has reached.
+#[derive(Default)]
+pub(crate) struct Touched {
+    pub vms: BTreeSet<VmId>,
+    pub nodes: BTreeSet<NodeName>,
+}
+
+impl GuestView {
+    pub fn new(presence: Presence, rules: Arc<Rules>) -> Self {
+        Self {
+            presence,
+            rules,
+            nodes: Nodes::default(),
+            members: OrdMap::new(),
+            machines: OrdMap::new(),
+            counts: Counts::default(),
+            vms_by_machine: Index::default(),
+            pools: Index::default(),
+            vms_by_node: Index::default(),
+            nodes_by_cordon: Index::default(),
+            vms_by_key: Index::default(),
+        }
+    }
+
+    /// The one node that fits a member.
+    pub fn node_of(&self, vm: &VmId) -> Option<(&NodeName, &Node)> {
+        let name = self.members.get(vm)?.node.as_ref()?;
+        Some((name, self.nodes.get(name)?))
+    }
+
+    pub fn has_down_vm(&self, node: &NodeName) -> bool {
+        let mut members = self
+            .vms_by_node
+            .get(node)
+            .filter_map(|id| self.members.get(id));
+        members.any(|member| !member.vm.is_up())
+    }
+
+    pub fn set_nodes(&mut self, update: GuestUpdate) -> Touched {
+        let mut touched = Touched::default();
+        let mut keys = BTreeSet::new();
+        for (name, node) in update {
+            for (node, present) in [(self.nodes.get(&name), false), (node.as_ref(), true)] {
+                if let Some(cordon) = node.and_then(|node| node.cordon.as_ref()) {
+                    self.nodes_by_cordon.set(&cordon.evacuation, &name, present);
+                }
+            }
+            keys.extend(self.nodes.set(&name, node));
+            touched.vms.extend(self.vms_by_node.get(&name).cloned());
+            touched.nodes.insert(name);
+        }
+        let candidates = keys.iter().flat_map(|key| self.vms_by_key.get(key));
+        for id in candidates.cloned().collect::<BTreeSet<_>>() {
+            let vm = self.members.get(&id).map(|member| member.vm.clone());
+            touched.nodes.extend(self.set_vm(&id, vm));
+            touched.vms.insert(id);
+        }
+        for name in &touched.nodes {
+            self.count_node(name);
+        }
+        touched
+    }
+
+    /// Adds, replaces or removes a member, and returns the nodes that it had and has.
+    pub fn set_vm(&mut self, id: &VmId, vm: Option<Arc<Vm>>) -> Vec<NodeName> {
+        let wanted = vm.as_ref().filter(|vm| vm.owner != Owner::Stopping);
+        let counts = &mut self.counts;
+        set_member(&mut counts.wanted_vms, id, wanted.is_some());
+        set_member(
+            &mut counts.down_vms,
+            id,
+            wanted.is_some_and(|vm| !vm.is_up()),
+        );
+        let labelled = vm.as_ref().is_some_and(|vm| vm.control_plane);
+        set_member(&mut counts.control_plane_vms, id, labelled);
+
+        let new = vm.map(|vm| Member {
+            node: self.nodes.find(id, &vm).cloned(),
+            vm,
+        });
+        let old = put(&mut self.members, id, new.clone());
+        let keys =
+            |member: &Option<Member>| member.as_ref().map(|it| keys_of_vm(id, &it.vm).concat());
+        let (old_keys, new_keys) = (keys(&old), keys(&new));
+        if old_keys != new_keys {
+            old_keys
+                .iter()
+                .flatten()
+                .for_each(|key| self.vms_by_key.set(key, id, false));
+            new_keys
+                .iter()
+                .flatten()
+                .for_each(|key| self.vms_by_key.set(key, id, true));
+        }
+        let mut nodes = Vec::new();
+        for (member, present) in [(old, false), (new, true)] {
+            let Some(Member { vm, node }) = member else {
+                continue;
+            };
+            if let Some(machine) = vm.machine() {
+                self.vms_by_machine.set(&machine, id, present);
+            }
+            if let Some(name) = node {
+                self.vms_by_node.set(&name, id, present);
+                nodes.push(name);
+            }
+        }
+        nodes.dedup();
+        nodes.iter().for_each(|name| self.count_node(name));
+        nodes
+    }
+
+    pub fn set_machine(&mut self, id: &MachineId, new: Option<Arc<Machine>>) {
+        let old = put(&mut self.machines, id, new.clone());
+        for (machine, present) in [(old, false), (new, true)] {
+            if let Some(Machine {
+                pool: Some(pool),
+                created,
+                ..
+            }) = machine.as_deref()
+            {
+                self.pools.set(pool, &(*created, id.clone()), present);
+            }
+        }
+    }
+
+    fn count_node(&mut self, name: &NodeName) {
+        let is = |test: &dyn Fn(&Node) -> bool| self.nodes.get(name).is_some_and(test);
+        let down = is(&|node| !node.ready || node.cordoned || self.has_down_vm(name));
+        let control_plane = is(&|node| node.control_plane);
+        let signed = is(&|node| node.cordon.is_some() || node.announced);
+        set_member(&mut self.counts.down_nodes, name, down);
+        set_member(&mut self.counts.control_plane_nodes, name, control_plane);
+        set_member(&mut self.counts.signed_nodes, name, signed);
+    }
+}

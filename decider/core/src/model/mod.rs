@@ -1,0 +1,9 @@
+//! What the core knows of the clusters and their policies. Nothing here knows of evacuations.
+
+pub mod fleet;
+pub mod guest;
+pub mod id;
+pub mod machine;
+pub mod matching;
+pub mod policy;
+pub mod view;

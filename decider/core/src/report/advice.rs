@@ -1,0 +1,195 @@
+//! What happens next to an evacuation, and what an operator can do about it, in words.
+
+use crate::{
+    Core,
+    policy::OnDrainTimeout,
+    record::{Phase, Reason, Record},
+};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Advice {
+    pub next: &'static str,
+    pub options: Vec<String>,
+}
+
+impl Core {
+    pub fn advice(&self, record: &Record) -> Advice {
+        let status = &record.status;
+        let forces = status.is_forced()
+            || self.rules(&record.spec.guest).on_drain_timeout == OnDrainTimeout::Force;
+        let next = match (status.phase, status.reason) {
+            (Phase::Cancelled, _) if status.left_mark.is_some() => {
+                "The mark is being cleared. If KubeVirt cannot do that, nothing starts until the host is cordoned anew."
+            }
+            (phase, _) if phase.is_final() => return Advice::default(),
+            (_, Reason::InfraAway) => {
+                "Nothing is decided until the infra actuator is back. The deadline does not move."
+            }
+            (_, Reason::NewerRelease) => {
+                "Nothing is done about its VM, and its budget slot stays taken."
+            }
+            (_, Reason::PostCopy) => "The migration is awaited, however long it takes.",
+            (_, Reason::Paused) => "It goes on when the infra cluster is resumed.",
+            (_, Reason::Observing | Reason::Unfenced) => {
+                "Nothing is done. Its windows start when acting does."
+            }
+            (_, Reason::VmStopping) => "It ends when KubeVirt has stopped the VMI.",
+            (_, Reason::AwaitingHost) => {
+                "The VM starts, and its return window with it, when the host is uncordoned."
+            }
+            (_, Reason::Overdue) => "It keeps waiting, and keeps its budget slot.",
+            _ if status.alert => "It waits until the cause is gone or an operator steps in.",
+            (Phase::Queued, _) => {
+                "A migration is submitted when a slot is free, or at the deadline if the line has not moved."
+            }
+            (Phase::Submitted, _) => {
+                "If the migration has not started by the deadline, it is withdrawn and the node is drained."
+            }
+            (Phase::Migrating, _) => {
+                "If the migration has not ended by the deadline, it is withdrawn and the node is drained."
+            }
+            (Phase::Waiting, _) if status.deadline.is_some() => {
+                "This wait ends by the deadline. The node is drained once nothing else is in the way."
+            }
+            (Phase::Waiting, _) => "The node is drained once nothing is in the way.",
+            (Phase::Draining, _) if forces => {
+                "The VMI is deleted when the node is drained, and at the deadline at the latest."
+            }
+            (Phase::Draining, _) => {
+                "The VMI is deleted when the node is drained. At the deadline it keeps waiting, with an alert."
+            }
+            _ => "It ends when the node is back. At the deadline it is overdue, and keeps waiting.",
+        };
+        Advice {
+            next,
+            options: options(record),
+        }
+    }
+}
+
+fn options(record: &Record) -> Vec<String> {
+    let (id, spec, status) = (&record.id, &record.spec, &record.status);
+    if !record.is_active() {
+        return Vec::new();
+    }
+    let remedy = match status.reason {
+        Reason::InfraAway => Some(format!(
+            "Look at the log and /readyz of the actuator of {}.",
+            spec.infra
+        )),
+        Reason::Paused => Some(format!("Resume: decant resume {}", spec.infra)),
+        Reason::BreakerOpen => Some(format!(
+            "Mend KubeVirt's migrations, or accept the restarts: decant resume {}",
+            spec.infra
+        )),
+        Reason::Observing => Some(format!("Set mode: Act in a policy for {}.", spec.guest)),
+        Reason::Unfenced => Some(format!(
+            "Fence CAPK off: kubectl label namespace {} decant.dev/managed=true",
+            spec.guest.namespace
+        )),
+        Reason::NotGranted => Some(format!(
+            "If the VM is a node of {}, add {{infra: {}, namespace: {}}} to allowVmsFrom in that guest's policy.",
+            spec.guest, spec.infra, spec.vmi.namespace
+        )),
+        Reason::PolicyInvalid => {
+            Some("Mend the policy; kubectl get evacuationpolicies shows its problems.".to_owned())
+        }
+        Reason::HostNotCordoned => Some(format!(
+            "If the host is to be emptied: kubectl cordon {}",
+            spec.host
+        )),
+        Reason::DisksMissing => Some("Restore the disk or its source image.".to_owned()),
+        Reason::Budget | Reason::Deadlock => Some(format!(
+            "Raise maxUnavailable in the policy for {}.",
+            spec.guest
+        )),
+        Reason::Quorum if status.alert => {
+            Some("Bring the other control-plane members, or the guest's agent, back.".to_owned())
+        }
+        Reason::GuestAway | Reason::AwaitingGuest => Some(format!(
+            "Look at the agent of {}: decant agents",
+            spec.guest
+        )),
+        Reason::NodeNotFound | Reason::NodeAmbiguous => {
+            Some("Name the node in the VMI's annotation decant.dev/node-name.".to_owned())
+        }
+        Reason::PodsBlocked | Reason::DrainTimeout => Some(
+            "Ask the tenant to make room in the PodDisruptionBudget, or to move the pod."
+                .to_owned(),
+        ),
+        Reason::AwaitingHost => Some(format!(
+            "When the host's maintenance is done: kubectl uncordon {}",
+            spec.host
+        )),
+        Reason::NewerRelease => {
+            return vec![format!(
+                "Run the later release again, or give the record up: kubectl delete evacuation {id}"
+            )];
+        }
+        // These end by themselves, or by one of the orders below.
+        Reason::PostCopy
+        | Reason::MigrationSlot
+        | Reason::MigrationPending
+        | Reason::MigrationRunning
+        | Reason::OtherMigration
+        | Reason::FallingBack
+        | Reason::CheckingWayBack
+        | Reason::NoVm
+        | Reason::VmStopping
+        | Reason::Notice
+        | Reason::Held
+        | Reason::Schedule
+        | Reason::Quorum
+        | Reason::Evicting
+        | Reason::VolumesAttached
+        | Reason::HoldingRemediation
+        | Reason::Deleting
+        | Reason::DeleteRefused
+        | Reason::CallingOff
+        | Reason::AwaitingVm
+        | Reason::AwaitingNode
+        | Reason::Uncordoning
+        | Reason::Settling
+        | Reason::Overdue
+        | Reason::Unknown => None,
+        Reason::Migrated
+        | Reason::LateSuccess
+        | Reason::Recovered
+        | Reason::Unverified
+        | Reason::Released
+        | Reason::Superseded
+        | Reason::HostUncordoned
+        | Reason::Operator
+        | Reason::MarkCleared
+        | Reason::NotOurs
+        | Reason::VmRemoved => None,
+    };
+    let force =
+        |effect: &str, flag: &str| format!("{effect}: decant force {id}{flag} --reason TEXT");
+    let override_it = match (status.phase, status.reason) {
+        (
+            _,
+            Reason::Observing
+            | Reason::Unfenced
+            | Reason::PostCopy
+            | Reason::VmStopping
+            | Reason::CallingOff,
+        ) => None,
+        (_, Reason::NoVm) => Some(force("Drain the node and delete the VMI for good", "")),
+        (Phase::Waiting, _) => Some(force("Drain and restart it regardless", "")),
+        (Phase::Draining, _) | (_, Reason::DeleteRefused) => Some(force("Delete the VMI now", "")),
+        (Phase::Restarting, Reason::Deleting) => None,
+        (Phase::Restarting, _) => Some(format!(
+            "Stop waiting for the node, and free its slot: decant release {id}"
+        )),
+        _ => Some(force("Delete the VMI now, undrained", " --skip-drain")),
+    };
+    let undeleted = status.phase != Phase::Restarting || status.reason == Reason::DeleteRefused;
+    let cancel =
+        undeleted.then(|| format!("Call it off: stop the host's drain, then decant cancel {id}"));
+    remedy
+        .into_iter()
+        .chain(override_it)
+        .chain(cancel)
+        .collect()
+}

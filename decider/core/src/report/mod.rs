@@ -1,0 +1,7 @@
+//! What people are told. All of it only reads, so it runs on a snapshot, off the deciding task.
+
+pub mod advice;
+pub mod diagnose;
+mod dry_run;
+pub mod inventory;
+pub mod plan;
