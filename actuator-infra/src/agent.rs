@@ -1,7 +1,9 @@
 //! The one loop that owns the view and the commands. It passes each change on as it comes, and
 //! waits for nothing but the link.
 
-use decant_proto::v1::{Command, Outcome, Report, command::Action};
+use decant_proto::v1::{
+    Command, InfraUpdate, Outcome, Report, RoomState, VmIntent, command::Action,
+};
 use decant_runtime::{
     http::Metrics,
     k8s::Key,
@@ -9,7 +11,10 @@ use decant_runtime::{
 };
 use futures::StreamExt;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::mpsc;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
 
 use crate::{
     api::Api,
@@ -60,16 +65,18 @@ impl Agent {
         mut requests: mpsc::Receiver<StateRequest>,
     ) {
         loop {
+            let wake = self.view.next_wake();
             tokio::select! {
                 // The link first, so that a withdrawal never waits behind a burst of changes.
                 biased;
                 event = link.next() => self.on_event(event).await,
-                report = self.commands.next() => {
+                report = self.commands.next(&mut self.view) => {
                     if let Some(report) = report {
                         self.send(Message::Report(report)).await;
                     }
                 }
                 Some(request) = requests.recv() => request.answer(&self.view, &self.commands),
+                () = sleep_until(wake.map_or_else(Instant::now, Instant::from_std)), if wake.is_some() => {}
                 Some(change) = changes.next() => {
                     // A new run strategy or start request makes no update for the decider, so
                     // `publish` would not wake the command that waits for it.
@@ -80,7 +87,7 @@ impl Agent {
                 }
             }
             self.publish().await;
-            self.commands.start(&self.view);
+            self.commands.start(&mut self.view);
             self.gauges.vms.set(self.view.vm_count() as i64);
             self.gauges.commands.set(self.view.command_count() as i64);
             self.gauges
@@ -104,7 +111,7 @@ impl Agent {
             Event::Question(question) => {
                 if let Some(session) = &self.session {
                     self.background
-                        .answer(question, &self.view, session.clone());
+                        .answer(question, &mut self.view, session.clone());
                 }
             }
             Event::VmEvent(event) => self.background.record(event, &self.view),
@@ -148,12 +155,7 @@ impl Agent {
         }
         match (delta, &self.session) {
             (Delta::Update(update), _) => {
-                let names = update
-                    .vms
-                    .iter()
-                    .flat_map(|vm| &vm.name)
-                    .chain(&update.removed_vms);
-                names.for_each(|name| self.commands.wake(&view::key(name.clone())));
+                self.follow_up(&update);
                 self.send(Message::Infra(update)).await;
             }
             (Delta::Partial(reason), Some(session)) => {
@@ -167,6 +169,28 @@ impl Agent {
                 self.commands.resume(session.closed());
             }
             (_, None) => {}
+        }
+    }
+
+    /// Has the commands looked at again that an update may concern.
+    fn follow_up(&mut self, update: &InfraUpdate) {
+        for vm in &update.vms {
+            let key = view::key(vm.name.clone().unwrap_or_default());
+            let room = vm
+                .way_back
+                .as_ref()
+                .and_then(|preflight| preflight.room.as_ref());
+            if room.is_some_and(|room| room.state() == RoomState::None) {
+                self.commands.lose_room(&key);
+            }
+            self.commands.wake(&key);
+        }
+        for name in &update.removed_vms {
+            self.commands.wake(&view::key(name.clone()));
+        }
+        // A drain taint that has gone, or a newer KubeVirt, lets a mark be cleared at last.
+        if update.cluster.is_some() || !update.hosts.is_empty() {
+            self.commands.wake_all(VmIntent::ClearMark);
         }
     }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use decant_proto::v1::{Answer, Question, VmEvent, WayBack, answer, question::Subject};
+use decant_proto::v1::{Answer, Question, Room, VmEvent, answer, question::Subject};
 use decant_runtime::{
     k8s::{Events, Key, Severity},
     link::{Message, Session},
@@ -15,8 +15,8 @@ use tokio::sync::Semaphore;
 use crate::{
     api::Api,
     feed::Kind,
-    preflight,
-    view::{self, View},
+    preflight::Reads,
+    view::{self, Entry, View},
 };
 
 /// Room for several Events from each of a thousand evacuations.
@@ -73,39 +73,29 @@ impl Background {
     }
 
     /// Reads the disks afresh, which also reaches golden images outside the watched namespaces.
-    pub fn answer(&self, question: Question, view: &View, session: Session) {
+    pub fn answer(&self, question: Question, view: &mut View, session: Session) {
         let facts = match (question.subject, view.partial()) {
             (_, Some(why)) => Err(format!("the view is incomplete: {why}")),
             (Some(Subject::WayBack(name)), None) => {
                 let key = view::key(name);
-                let entry = view
-                    .entry(&key)
-                    .cloned()
-                    .ok_or_else(|| format!("there is no VM {key}"));
-                entry.map(|entry| (key, entry, view.hosts().cloned()))
+                plan_facts(&key, question.leaving, view)
+                    .map(|(entry, room)| (key, entry, room, view.hosts().cloned()))
             }
             _ => Err("an infra actuator does not know this question".to_owned()),
         };
         let api = self.api.until(session.closed());
         self.answers.push("a question", move || async move {
             let check = async {
-                let (key, entry, hosts) = facts?;
-                let Some(vm) = entry.vm.as_deref() else {
-                    return Ok(WayBack::default());
+                let (key, entry, room, hosts) = facts?;
+                let storage = match entry.vm.as_deref() {
+                    Some(vm) => api
+                        .storage(&key, vm)
+                        .await
+                        .map_err(|f| f.message().to_owned())?,
+                    None => Reads::default(),
                 };
-                let storage = api
-                    .storage(&key, vm)
-                    .await
-                    .map_err(|f| f.message().to_owned())?;
-                let vmi = entry.vmi.as_deref();
-                let host = vmi.map_or("", |vmi| &vmi.state.host);
-                let subject = preflight::Subject {
-                    key: &key,
-                    vm,
-                    vmi,
-                    host,
-                };
-                Ok(preflight::check(&subject, hosts.as_deref(), &storage))
+                let host = entry.vmi.as_ref().map_or("", |vmi| &vmi.state.host);
+                Ok(entry.check(&key, host, room, hosts.as_deref(), &storage))
             };
             let result = check
                 .await
@@ -135,6 +125,26 @@ impl Background {
                 .await;
         });
     }
+}
+
+/// A decider of 0.1 names no hosts, so the VM's own is always among them.
+fn plan_facts(
+    key: &Key,
+    leaving: Vec<String>,
+    view: &mut View,
+) -> Result<(Entry, Option<Room>), String> {
+    let entry = view
+        .entry(key)
+        .cloned()
+        .ok_or_else(|| format!("there is no VM {key}"))?;
+    let Some(host) = entry.vmi.as_ref().map(|vmi| vmi.state.host.clone()) else {
+        return Ok((entry, None));
+    };
+    let room = view.room_in_plan(key, leaving.into_iter().chain([host]).collect());
+    Ok((
+        entry,
+        room.map_err(|gap| format!("the view is incomplete: {gap}"))?,
+    ))
 }
 
 /// The VM, or the VMI if it has none.

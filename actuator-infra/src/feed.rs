@@ -10,7 +10,9 @@ use futures::{StreamExt, future::ready, stream::BoxStream};
 use kube::Client;
 use serde::de::DeserializeOwned;
 
-use crate::objects::{Claim, DataSource, DataVolume, Host, KubeVirt, Migration, Vm, Vmi, Volume};
+use crate::objects::{
+    Claim, DataSource, DataVolume, Host, KubeVirt, Migration, Namespace, Pod, Vm, Vmi, Volume,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -23,13 +25,15 @@ pub enum Kind {
     DataVolume,
     DataSource,
     Volume,
+    Pod,
+    Namespace,
 }
 
 impl Kind {
     pub fn api_version(self) -> &'static str {
         match self {
             Self::Vmi | Self::Vm | Self::Migration | Self::KubeVirt => "kubevirt.io/v1",
-            Self::Host | Self::Claim | Self::Volume => "v1",
+            Self::Host | Self::Claim | Self::Volume | Self::Pod | Self::Namespace => "v1",
             Self::DataVolume | Self::DataSource => "cdi.kubevirt.io/v1beta1",
         }
     }
@@ -45,11 +49,17 @@ impl Kind {
             Self::DataVolume => "datavolumes",
             Self::DataSource => "datasources",
             Self::Volume => "persistentvolumes",
+            Self::Pod => "pods",
+            Self::Namespace => "namespaces",
         }
     }
 
     pub fn is_optional(self) -> bool {
         !matches!(self, Self::Vmi | Self::Vm | Self::Migration)
+    }
+
+    pub fn is_for_room(self) -> bool {
+        matches!(self, Self::Pod | Self::Namespace)
     }
 
     pub fn is_storage(self) -> bool {
@@ -89,6 +99,8 @@ pub enum Change {
     DataVolume(Key, Option<DataVolume>),
     DataSource(Key, Option<DataSource>),
     Volume(Key, Option<Volume>),
+    Pod(Key, Option<Pod>),
+    Namespace(Key, Option<Namespace>),
     /// A watch has a gap, or has none any more.
     Source(Source, Option<Gap>),
 }
@@ -125,6 +137,8 @@ pub fn start(
         Change::KubeVirt(kubevirt)
     });
     feeds.add(Kind::Volume, None, Change::Volume);
+    feeds.add(Kind::Pod, None, Change::Pod);
+    feeds.add(Kind::Namespace, None, Change::Namespace);
     (
         feeds.sources,
         futures::stream::select_all(feeds.streams).boxed(),
@@ -154,6 +168,12 @@ impl Feeds<'_> {
             namespace,
         )
         .reporting(self.readiness.condition(&source.to_string()));
+        let watch = match kind {
+            // The scheduler's own selector: a pod that has ended holds no room.
+            Kind::Pod => watch.fields("status.phase!=Succeeded,status.phase!=Failed"),
+            Kind::Namespace => watch.metadata_only(),
+            _ => watch,
+        };
         let watch = if kind.is_optional() {
             watch.optional()
         } else {

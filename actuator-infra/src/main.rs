@@ -10,6 +10,7 @@ mod command;
 mod feed;
 mod objects;
 mod preflight;
+mod room;
 mod service;
 mod view;
 
@@ -47,6 +48,12 @@ struct Flags {
     #[arg(default_value_t = Limits::KUBEVIRT.per_host, value_parser = value_parser!(u32).range(1..))]
     migrations_per_host: u32,
 
+    /// A host with a taint of this key counts as cordoned; may be repeated. KubeVirt's, Karpenter's
+    /// and the cluster autoscaler's always do
+    #[arg(long, env = "DECANT_DRAIN_TAINT", value_name = "KEY", value_parser = taint_key)]
+    #[arg(value_delimiter = ',')]
+    drain_taint: Vec<String>,
+
     #[command(flatten)]
     link: link::Flags,
 
@@ -75,6 +82,17 @@ fn dns_label(text: &str) -> Result<String, &'static str> {
         .ok_or("expected up to 63 lower-case letters, digits and inner hyphens")
 }
 
+fn taint_key(text: &str) -> Result<String, &'static str> {
+    let is_name = |part: &str| {
+        part.chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && part.starts_with(char::is_alphanumeric)
+            && part.ends_with(char::is_alphanumeric)
+    };
+    (text.splitn(2, '/').all(is_name).then(|| text.to_owned()))
+        .ok_or("expected a taint's key, such as example.com/draining, with no value or effect")
+}
+
 fn main() -> ExitCode {
     decant_runtime::main(run)
 }
@@ -97,7 +115,11 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
         .start(listener, &process)
         .await?;
 
-    let agent = agent::Agent::new(View::new(sources, limits), client, &process.metrics);
+    let agent = agent::Agent::new(
+        View::new(sources, limits, flags.drain_taint),
+        client,
+        &process.metrics,
+    );
     // As a task, a mark passes from the watch to the link without a change of thread.
     let work = agent.run(link, changes, requests);
     tokio::spawn(process.shutdown.clone().run_until_cancelled_owned(work)).await?;

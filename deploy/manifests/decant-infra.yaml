@@ -125,6 +125,14 @@ rules:
     verbs:
     - list
     - watch
+  - apiGroups:
+    - ""
+    resources:
+    - pods
+    - namespaces
+    verbs:
+    - list
+    - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -253,7 +261,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 100Mi
+              memory: 150Mi
           securityContext:
             runAsGroup: 65532
             allowPrivilegeEscalation: false

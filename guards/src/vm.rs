@@ -52,6 +52,12 @@ pub enum Objection {
     Stopping,
     #[error("{0}")]
     Disk(String),
+    #[error("{0}")]
+    CannotStart(String),
+    #[error("{0}")]
+    NoRoom(String),
+    #[error("{0}")]
+    RoomUncertain(String),
     #[error("an unanswered delete could still take effect")]
     DeleteInDoubt,
 }
@@ -131,11 +137,33 @@ pub fn before_withdrawing(vmi: Option<Vmi>, runs_this_vmim: bool) -> Result<(), 
     Ok(())
 }
 
-/// Whether the decider may rely on the VMI, read afresh, staying where it is.
+/// Whether another host would take the VM, by the watches, counting the VMs that are on their way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room<'a> {
+    /// Also when the command needs none, or when there is no right to see hosts or pods.
+    Enough,
+    Lacking(&'a str),
+    /// Pods are being listed, or the scheduler could give its only place to another.
+    Uncertain(&'a str),
+}
+
+impl Room<'_> {
+    fn check(self) -> Result<(), Objection> {
+        match self {
+            Self::Enough => Ok(()),
+            Self::Lacking(what) => Err(Objection::NoRoom(what.into())),
+            Self::Uncertain(why) => Err(Objection::RoomUncertain(why.into())),
+        }
+    }
+}
+
+/// Whether the decider may rely on the VMI, read afresh, staying where it is, and on its successor
+/// finding a host.
 pub fn before_confirming(
     target: Target,
     vmi: Option<Vmi>,
     delete_in_doubt: bool,
+    room: Room,
 ) -> Result<(), Objection> {
     if fault!("confirm-unchecked") {
         Ok(())
@@ -143,8 +171,10 @@ pub fn before_confirming(
         Err(Objection::PostCopy)
     } else if delete_in_doubt && !fault!("confirm-with-delete-in-doubt") {
         Err(Objection::DeleteInDoubt)
-    } else {
+    } else if fault!("confirm-without-room") {
         Ok(())
+    } else {
+        room.check()
     }
 }
 
@@ -177,9 +207,12 @@ pub struct Preflight<'a> {
     pub owner: Owner,
     /// What would keep the next VMI from getting its disks.
     pub disk_problem: Option<&'a str>,
+    /// Why KubeVirt would not make the next VMI.
+    pub cannot_start: Option<&'a str>,
+    pub room: Room<'a>,
 }
 
-/// All of it is read afresh. An operator's force waives the preflight and nothing else.
+/// All but the room is read afresh. An operator's force waives the preflight and nothing else.
 pub fn before_deleting(
     target: Target,
     vmi: Option<Vmi>,
@@ -200,11 +233,24 @@ pub fn before_deleting(
     if forced {
         return Ok(());
     }
-    match (preflight.owner, preflight.disk_problem) {
-        (Owner::None, _) if !fault!("delete-without-owner") => Err(Objection::NoOwner),
-        (Owner::Stopping, _) if !fault!("delete-while-stopping") => Err(Objection::Stopping),
-        (_, Some(why)) if !fault!("delete-without-disks") => Err(Objection::Disk(why.into())),
-        _ => Ok(()),
+    match preflight {
+        Preflight {
+            owner: Owner::None, ..
+        } if !fault!("delete-without-owner") => Err(Objection::NoOwner),
+        Preflight {
+            owner: Owner::Stopping,
+            ..
+        } if !fault!("delete-while-stopping") => Err(Objection::Stopping),
+        Preflight {
+            disk_problem: Some(why),
+            ..
+        } if !fault!("delete-without-disks") => Err(Objection::Disk(why.into())),
+        Preflight {
+            cannot_start: Some(why),
+            ..
+        } if !fault!("delete-what-cannot-start") => Err(Objection::CannotStart(why.into())),
+        _ if fault!("delete-without-room") => Ok(()),
+        _ => preflight.room.check(),
     }
 }
 

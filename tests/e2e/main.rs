@@ -24,6 +24,7 @@ mod records;
 mod restart;
 mod role_only;
 mod sandbox;
+mod scheduler;
 mod stored;
 mod support;
 mod tenant;

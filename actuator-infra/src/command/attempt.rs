@@ -11,7 +11,7 @@ use crate::{
     feed::Kind,
     objects::{Migration, Vm, Vmi},
     preflight::{self, Reads},
-    view::{self, Entry},
+    view::{self, Admission, Entry},
 };
 
 /// What only this process knows about a VM. It outlasts commands and sessions.
@@ -27,12 +27,26 @@ pub struct History {
     delete_in_doubt: Option<Instant>,
 }
 
+impl History {
+    /// Whether no create of this VMIM will be sent any more.
+    pub fn has_tried(&self, vmim: &str) -> bool {
+        let refused = self.refused.iter().map(|(name, _)| name);
+        self.created.iter().chain(refused).any(|name| name == vmim)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Retry {
+    Soon,
+    Rarely,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub outcome: Outcome,
     pub message: String,
     /// Try again after a while, since no watch may tell when the cause has passed.
-    pub retry: bool,
+    pub retry: Option<Retry>,
 }
 
 impl Verdict {
@@ -43,7 +57,7 @@ impl Verdict {
         Self {
             outcome,
             message,
-            retry: false,
+            retry: None,
         }
     }
 
@@ -56,8 +70,12 @@ impl Verdict {
     }
 
     fn again(self) -> Self {
+        self.with(Retry::Soon)
+    }
+
+    fn with(self, retry: Retry) -> Self {
         Self {
-            retry: true,
+            retry: Some(retry),
             ..self
         }
     }
@@ -70,6 +88,10 @@ pub struct Attempt {
     /// What the watches showed when the attempt began.
     pub seen: Entry,
     pub history: History,
+    /// What the view said of room, at that moment.
+    pub admission: Admission,
+    /// The VM has been sent off, or may have been, so its reservation stands.
+    pub departed: bool,
 }
 
 type Attempted = Result<Verdict, Failure>;
@@ -121,6 +143,14 @@ impl Attempt {
         }
     }
 
+    fn room(&self) -> guards::Room<'_> {
+        match &self.admission {
+            Admission::Granted { .. } => guards::Room::Enough,
+            Admission::NoRoom(lack) => guards::Room::Lacking(lack),
+            Admission::Wait(why) => guards::Room::Uncertain(why),
+        }
+    }
+
     async fn read_vmi(&self) -> Result<Option<Vmi>, Failure> {
         self.api.get(Kind::Vmi, &self.key).await
     }
@@ -157,6 +187,10 @@ impl Attempt {
     }
 
     async fn create_migration(&mut self) -> Attempted {
+        // Its target pod could take the only place of a VM that is down.
+        if let Admission::Wait(why) = &self.admission {
+            return Ok(Verdict::retrying(why));
+        }
         let name = &self.command.migration;
         if let Err(failure) = self.api.create_migration(&self.key, name).await {
             match CreateError::of(&failure) {
@@ -170,6 +204,7 @@ impl Attempt {
             }
         }
         self.history.created = Some(name.clone());
+        self.departed = true;
         Ok(Verdict::DONE)
     }
 
@@ -246,7 +281,11 @@ impl Attempt {
         let problem = (vm.iter())
             .flat_map(|vm| preflight::disk_problems(&self.key, vm, &storage))
             .find(|problem| problem.on_restart && !problem.plan_only);
+        let cannot_start = (vm.as_ref())
+            .and_then(|vm| preflight::cannot_start(&self.key, vm, Some(&vmi), &storage));
         let preflight = guards::Preflight {
+            cannot_start: cannot_start.as_deref(),
+            room: self.room(),
             owner: view::owner(vm.as_ref(), Some(&vmi)),
             disk_problem: problem.as_ref().map(|problem| &*problem.message),
         };
@@ -257,18 +296,23 @@ impl Attempt {
             Err(why @ (Objection::Left { .. } | Objection::PostCopy | Objection::Unmarked)) => {
                 return Ok(Verdict::refused(why));
             }
+            Err(why @ Objection::RoomUncertain(_)) => return Ok(Verdict::retrying(why)),
             // No watch may wake us: a golden image can lie in a namespace that is not watched.
             Err(why) => return Ok(Verdict::refused(why).again()),
         }
         let sent = Instant::now();
         match self.api.delete_vmi(&self.key, &vmi).await {
-            Ok(()) => Ok(Verdict::WORKING),
+            Ok(()) => {
+                self.departed = true;
+                Ok(Verdict::WORKING)
+            }
             Err(Failure::Revoked) => Err(Failure::Revoked),
             Err(failure) => match failure.code() {
                 Some(409) => Ok(Verdict::WORKING.again()),
                 Some(400 | 403 | 422) => Ok(Verdict::refused(failure.message()).again()),
                 Some(..500) => Err(failure),
                 _ => {
+                    self.departed = true;
                     self.history.delete_in_doubt = Some(sent + k8s::CALL_TIMEOUT);
                     Err(failure)
                 }
@@ -301,20 +345,23 @@ impl Attempt {
         }
     }
 
-    async fn confirm(&self) -> Attempted {
+    async fn confirm(&mut self) -> Attempted {
         let in_doubt = self
             .history
             .delete_in_doubt
             .is_some_and(|until| Instant::now() < until);
         let vmi = self.read_vmi().await?;
         let vmi = vmi.as_ref().map(Vmi::for_guards);
-        Ok(
-            match guards::before_confirming(self.target(), vmi, in_doubt) {
-                Ok(()) => Verdict::DONE,
-                Err(why @ Objection::DeleteInDoubt) => Verdict::retrying(why),
-                Err(why) => Verdict::refused(why),
-            },
-        )
+        let confirmed = guards::before_confirming(self.target(), vmi, in_doubt, self.room());
+        self.departed = confirmed.is_ok();
+        Ok(match confirmed {
+            Ok(()) => Verdict::DONE,
+            Err(why @ (Objection::DeleteInDoubt | Objection::RoomUncertain(_))) => {
+                Verdict::retrying(why)
+            }
+            Err(why @ Objection::NoRoom(_)) => Verdict::refused(why).again(),
+            Err(why) => Verdict::refused(why),
+        })
     }
 
     async fn clear_mark(&self) -> Attempted {
@@ -336,6 +383,12 @@ impl Attempt {
             Some(400) => "KubeVirt keeps the mark while the host has its drain taint",
             _ => return Err(failure),
         };
-        Ok(Verdict::refused(format!("{}; {cause}", failure.message())))
+        // The agent also wakes us when a host or KubeVirt changes, but it may not see either.
+        let retry = if failure.code() == Some(400) {
+            Retry::Soon
+        } else {
+            Retry::Rarely
+        };
+        Ok(Verdict::refused(format!("{}; {cause}", failure.message())).with(retry))
     }
 }

@@ -11,19 +11,24 @@ use std::{
     time::Duration,
 };
 
-use decant_proto::v1::{self, Command, Outcome, Report, VmCommand, command::Action};
+use decant_proto::v1::{self, Command, Outcome, Report, VmCommand, VmIntent, command::Action};
 use decant_runtime::{backoff::Backoff, k8s::Key, telemetry, text};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::attempt::{Attempt, History, Verdict};
-use crate::{api::Api, view::View};
+use self::attempt::{Attempt, History, Retry, Verdict};
+use crate::{
+    api::Api,
+    view::{Admission, Departure, Entry, View},
+};
 
 /// Each holds a connection. Far above KubeVirt's slots, so that slow calls rarely hold up others.
 const MAX_ATTEMPTS: usize = 64;
 /// Starts short, since the usual cause is a resourceVersion that has just moved.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(10));
+/// For a cause that takes an operator to mend, such as a missing right.
+const RARE_RETRY: Duration = Duration::from_secs(300);
 
 pub struct Commands {
     api: Api,
@@ -43,6 +48,8 @@ struct VmState {
     history: History,
     /// The permit of the attempt under way.
     running: Option<CancellationToken>,
+    /// That attempt was told that there is room.
+    counts_on_room: bool,
     due: bool,
 }
 
@@ -78,6 +85,9 @@ impl Commands {
     pub fn set(&mut self, key: &Key, command: Option<Command>) {
         let vm = self.vms.entry(key.clone()).or_default();
         vm.running.iter().for_each(CancellationToken::cancel);
+        if let Some(timer) = vm.task.take().and_then(|task| task.timer) {
+            timer.abort();
+        }
         vm.task = command.map(|command| Task {
             command,
             report: None,
@@ -94,6 +104,30 @@ impl Commands {
             && vm.running.is_none()
         {
             self.queue.push_back(key.clone());
+        }
+    }
+
+    pub fn wake_all(&mut self, intent: VmIntent) {
+        let has_intent = |vm: &VmState| {
+            vm.task
+                .iter()
+                .filter_map(Task::action)
+                .any(|it| it.intent() == intent)
+        };
+        let keys = self
+            .vms
+            .iter()
+            .filter(|(_, vm)| has_intent(vm))
+            .map(|(key, _)| key.clone());
+        for key in keys.collect::<Vec<_>>() {
+            self.wake(&key);
+        }
+    }
+
+    /// Stops an attempt that was admitted, and is still reading, from going on to its delete.
+    pub fn lose_room(&mut self, key: &Key) {
+        if let Some(vm) = self.vms.get(key).filter(|vm| vm.counts_on_room) {
+            vm.running.iter().for_each(CancellationToken::cancel);
         }
     }
 
@@ -120,7 +154,7 @@ impl Commands {
     }
 
     /// Starts the attempts that are due.
-    pub fn start(&mut self, view: &View) {
+    pub fn start(&mut self, view: &mut View) {
         let Some(permit) = &self.permit else { return };
         while self.attempts.len() < MAX_ATTEMPTS
             && let Some(key) = self.queue.pop_front()
@@ -143,7 +177,15 @@ impl Commands {
                 .trim_start_matches("VM_INTENT_")
                 .to_lowercase();
             let span = telemetry::span(&name, &task.command.traceparent);
+            let admission = match departure(command, view.entry(&key), &vm.history) {
+                Some(departure) => view.admit(&key, departure),
+                None => Admission::FREE,
+            };
+            vm.counts_on_room =
+                command.needs_room && matches!(admission, Admission::Granted { .. });
             let mut attempt = Attempt {
+                admission,
+                departed: false,
                 api: self
                     .api
                     .until(vm.running.insert(permit.child_token()).clone()),
@@ -162,10 +204,15 @@ impl Commands {
 
     /// Waits for an attempt or a retry delay to end, and returns a report if it has changed.
     /// Cancel safe. Call [`Self::start`] afterwards.
-    pub async fn next(&mut self) -> Option<Report> {
+    pub async fn next(&mut self, view: &mut View) -> Option<Report> {
         tokio::select! {
             Some(ended) = self.attempts.join_next() => match ended {
-                Ok((attempt, verdict)) => self.finish(attempt, verdict),
+                Ok((attempt, verdict)) => {
+                    if attempt.admission == (Admission::Granted { reserved: true }) && !attempt.departed {
+                        view.cancel_reservation(&attempt.key);
+                    }
+                    self.finish(attempt, verdict)
+                }
                 // A panic loses the attempt's history, so the process ends: a new one assumes nothing.
                 Err(error) => std::panic::resume_unwind(error.try_into_panic().ok()?),
             },
@@ -190,8 +237,12 @@ impl Commands {
         }
         let task = vm.task.as_mut().filter(|_| !revoked)?;
         task.timer.take().iter().for_each(AbortHandle::abort);
-        if verdict.retry {
-            let (delay, key) = (tokio::time::sleep(task.backoff.delay()), key.clone());
+        if let Some(retry) = verdict.retry {
+            let delay = match retry {
+                Retry::Soon => task.backoff.delay(),
+                Retry::Rarely => RARE_RETRY,
+            };
+            let (delay, key) = (tokio::time::sleep(delay), key.clone());
             task.timer = Some(self.timers.spawn(async move {
                 delay.await;
                 key
@@ -238,6 +289,25 @@ impl Commands {
             report: task.report.clone(),
         };
         tasks.into_iter().map(describe).collect()
+    }
+}
+
+/// How the next attempt at a command would send its VM off, if that takes admission.
+fn departure(command: &VmCommand, entry: Option<&Entry>, history: &History) -> Option<Departure> {
+    let entry = entry?;
+    let vmi = &entry.vmi.as_ref()?.state;
+    if vmi.uid != command.vmi_uid || vmi.host != command.host || vmi.terminating {
+        return None;
+    }
+    let needs_room = command.needs_room && !command.forced;
+    let name = &command.migration;
+    match command.intent() {
+        VmIntent::Migrate if !entry.migrations.contains_key(name) && !history.has_tried(name) => {
+            Some(Departure::Migration)
+        }
+        VmIntent::Restart if needs_room => Some(Departure::Restart),
+        VmIntent::Confirm if needs_room => Some(Departure::Replacement),
+        _ => None,
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::*;
 use crate::{
     feed::Change,
-    objects::fixtures::{key, migration, migration_json, vm, vm_json, vmi, vmi_json},
+    objects::fixtures::{key, launcher, migration, migration_json, vm, vm_json, vmi, vmi_json},
     view,
 };
 
@@ -73,7 +73,7 @@ impl Rig {
         let session = CancellationToken::new();
         commands.resume(session.clone());
         let mut rig = Self {
-            view: View::complete(),
+            view: View::with_hosts(&["h2"]),
             commands,
             calls,
             session,
@@ -104,7 +104,8 @@ impl Rig {
             host: "h1".into(),
             migration: migration.into(),
             mark: "h1".into(),
-            ..Default::default()
+            forced: false,
+            needs_room: true,
         };
         let command = Command {
             action: Some(Action::Vm(action)),
@@ -117,13 +118,13 @@ impl Rig {
     /// Runs until the next call, or until no attempt or retry is left.
     async fn run(&mut self) -> Option<Call> {
         loop {
-            self.commands.start(&self.view);
+            self.commands.start(&mut self.view);
             if self.commands.attempts.is_empty() && self.commands.timers.is_empty() {
                 return None;
             }
             tokio::select! {
                 call = self.calls.recv() => return call,
-                report = self.commands.next() => self.report = report.unwrap_or(self.report.clone()),
+                report = self.commands.next(&mut self.view) => self.report = report.unwrap_or(self.report.clone()),
             }
         }
     }
@@ -224,7 +225,7 @@ async fn a_withdrawal_waits_for_the_create_and_finds_a_vmim_that_the_watch_has_n
     rig.command(Migrate, "ours");
     let create = rig.expect(CREATE).await;
     rig.command(Withdraw, "ours");
-    rig.commands.start(&rig.view);
+    rig.commands.start(&mut rig.view);
     assert_eq!(rig.commands.attempts.len(), 1);
     create.ok(json!({}));
     rig.get(VMIM, migration_json(json!({}))).await;
@@ -378,8 +379,84 @@ async fn only_the_named_mark_is_cleared_and_an_old_kubevirt_is_a_refusal() {
     rig.command(ClearMark, "");
     let call = rig.expect(&format!("PUT {VMI}/evacuate/cancel")).await;
     assert_eq!(call.body, json!({"evacuationNodeName": "h1"}));
-    call.fail(404, "");
-    rig.ends(Outcome::Refused, "KubeVirt 1.7").await;
+    call.fail(400, "has NodeDrainTaintKey");
+    let again = rig.expect(&format!("PUT {VMI}/evacuate/cancel")).await;
+    assert!(
+        rig.report.message.contains("drain taint"),
+        "{:?}",
+        rig.report
+    );
+    again.fail(404, "");
+    let report = rig.commands.next(&mut rig.view).await.unwrap();
+    assert_eq!(report.outcome(), Outcome::Refused);
+    assert!(report.message.contains("KubeVirt 1.7"), "{report:?}");
+
+    rig.commands.wake_all(ClearMark);
+    rig.expect(&format!("PUT {VMI}/evacuate/cancel"))
+        .await
+        .fail(404, "");
     rig.see_vmi(json!({"status": {"evacuationNodeName": "h2"}}));
     rig.ends(Outcome::Done, "").await;
+}
+
+/// A rig whose VM has a pod that needs this much of the 8Gi of `h2`.
+fn needing(memory: &str) -> Rig {
+    let mut rig = Rig::new("Always");
+    let of_w = json!({"metadata": {"annotations": {"kubevirt.io/domain": "w"}}});
+    rig.view.see_pod(launcher("vmi-1", memory, of_w));
+    rig
+}
+
+#[tokio::test]
+async fn neither_a_delete_nor_a_confirmation_goes_through_without_room() {
+    let mut rig = needing("9Gi");
+    rig.restart(json!({})).await;
+    let retry = rig.expect(&format!("GET {VM}")).await;
+    assert!(
+        rig.report.message.contains("short of memory"),
+        "{:?}",
+        rig.report
+    );
+    rig.command(Confirm, "");
+    retry.ok(vm_json(json!({})));
+    rig.get(VMI, vmi_json(json!({}))).await;
+    rig.expect(&format!("GET {VMI}")).await;
+    assert_eq!(rig.report.outcome(), Outcome::Refused);
+}
+
+#[tokio::test]
+async fn room_is_kept_only_for_a_vmi_that_may_have_been_deleted() {
+    for (code, kept) in [(200, true), (504, true), (403, false)] {
+        let mut rig = needing("5Gi");
+        rig.restart(json!({})).await;
+        rig.expect(&format!("DELETE {VMI}")).await.fail(code, "");
+        rig.commands.next(&mut rig.view).await;
+        let again = rig.view.admit(&key("w"), Departure::Restart);
+        assert_eq!(again, Admission::Granted { reserved: !kept }, "{code}");
+    }
+}
+
+#[tokio::test]
+async fn a_delete_is_dropped_when_its_room_goes_during_the_reads() {
+    let mut rig = needing("5Gi");
+    rig.command(Restart, "");
+    rig.get(VM, vm_json(json!({}))).await;
+    let read = rig.expect(&format!("GET {VMI}")).await;
+    rig.commands.lose_room(&key("w"));
+    read.ok(vmi_json(json!({})));
+    rig.ends(Outcome::Unspecified, "").await;
+}
+
+#[tokio::test]
+async fn a_vmi_whose_volumes_are_being_changed_is_kept() {
+    let mut rig = Rig::new("Always");
+    let changing = json!([{"type": "VolumesChange", "status": "True"}]);
+    rig.restart(json!({"status": {"conditions": changing}}))
+        .await;
+    rig.expect(&format!("GET {VM}")).await;
+    assert!(
+        rig.report.message.contains("changing its volumes"),
+        "{:?}",
+        rig.report
+    );
 }

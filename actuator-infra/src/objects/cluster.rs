@@ -4,11 +4,17 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::Resources;
+
 /// A Node of the infra cluster.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Node")]
 pub struct Host {
+    pub name: String,
     pub cordoned: bool,
+    /// The key of a taint under which some tool drains it. The view fills this in.
+    pub drain_taint: Option<String>,
+    pub allocatable: Resources,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
 }
@@ -21,16 +27,45 @@ pub struct Taint {
     pub effect: String,
 }
 
+impl Host {
+    pub fn is_drained(&self) -> bool {
+        self.cordoned || self.drain_taint.is_some()
+    }
+}
+
+impl Taint {
+    /// The one that Kubernetes puts on a cordoned Node.
+    pub fn cordon() -> Self {
+        Self {
+            key: "node.kubernetes.io/unschedulable".into(),
+            value: String::new(),
+            effect: "NoSchedule".into(),
+        }
+    }
+
+    pub fn is_binding(&self) -> bool {
+        self.effect != "PreferNoSchedule"
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Node {
     metadata: NodeMeta,
     spec: NodeSpec,
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    allocatable: Resources,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct NodeMeta {
+    name: String,
     labels: BTreeMap<String, String>,
 }
 
@@ -42,9 +77,18 @@ struct NodeSpec {
 }
 
 impl From<Node> for Host {
-    fn from(Node { metadata, spec }: Node) -> Self {
+    fn from(
+        Node {
+            metadata,
+            spec,
+            status,
+        }: Node,
+    ) -> Self {
         Self {
+            name: metadata.name,
             cordoned: spec.unschedulable,
+            drain_taint: None,
+            allocatable: status.allocatable,
             labels: metadata.labels,
             taints: spec.taints,
         }
@@ -57,6 +101,8 @@ impl From<Node> for Host {
 pub struct KubeVirt {
     pub migrations_per_cluster: Option<u32>,
     pub migrations_per_host: Option<u32>,
+    pub completion_timeout_per_gib: Option<u64>,
+    pub drain_taint: Option<String>,
     pub external_by_default: bool,
     pub version: String,
 }
@@ -86,6 +132,9 @@ struct Configuration {
 struct Migrations {
     parallel_migrations_per_cluster: Option<u32>,
     parallel_outbound_migrations_per_node: Option<u32>,
+    #[serde(rename = "completionTimeoutPerGiB")]
+    completion_timeout_per_gib: Option<u64>,
+    node_drain_taint_key: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -104,6 +153,8 @@ impl From<Object> for KubeVirt {
         Self {
             migrations_per_cluster: migrations.parallel_migrations_per_cluster,
             migrations_per_host: migrations.parallel_outbound_migrations_per_node,
+            completion_timeout_per_gib: migrations.completion_timeout_per_gib,
+            drain_taint: migrations.node_drain_taint_key,
             external_by_default: eviction_strategy == "External",
             version: status.version,
         }

@@ -1,10 +1,12 @@
 //! Objects for tests: each is a sound one, changed by a JSON merge patch.
 
+use std::sync::Arc;
+
 use decant_runtime::k8s::Key;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Host, Migration, Vm, Vmi};
+use super::{Host, Migration, Pod, Vm, Vmi};
 
 pub fn key(name: &str) -> Key {
     Key {
@@ -71,7 +73,22 @@ pub fn migration(patch: Value) -> Migration {
     decode(migration_json(patch))
 }
 
-pub fn host(name: &str, patch: Value) -> (String, Host) {
-    let host = json!({"metadata": {"labels": {"kubernetes.io/hostname": name}}});
-    (name.into(), decode(patched(host, patch)))
+pub fn host(name: &str, patch: Value) -> (String, Arc<Host>) {
+    let host = json!({
+        "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
+        "status": {"allocatable": {"cpu": "8", "memory": "8Gi", "pods": "110"}},
+    });
+    (name.into(), Arc::new(decode(patched(host, patch))))
+}
+
+/// The launcher pod of a VM's first VMI, on `h1`. Its VMI's UID is the VM's name.
+pub fn launcher(vm: &str, memory: &str, patch: Value) -> Pod {
+    let pod = json!({
+        "metadata": {
+            "namespace": "ns", "name": vm,
+            "labels": {"kubevirt.io/created-by": vm}, "annotations": {"kubevirt.io/domain": vm},
+        },
+        "spec": {"nodeName": "h1", "containers": [{"resources": {"requests": {"memory": memory}}}]},
+    });
+    decode(patched(pod, patch))
 }

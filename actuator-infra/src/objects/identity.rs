@@ -33,6 +33,11 @@ pub(super) struct Annotations {
     node_name: String,
     #[serde(rename = "kubevirt.io/eviction-source")]
     pub eviction_source: String,
+    /// Kube-OVN's and Calico's ways to ask for a fixed address.
+    #[serde(rename = "ovn.kubernetes.io/ip_address")]
+    pub kube_ovn_address: String,
+    #[serde(rename = "cni.projectcalico.org/ipAddrs")]
+    pub calico_address: String,
 }
 
 /// What a VMI, or a VM's template, says about the node that it runs.
@@ -83,9 +88,13 @@ impl Identity {
     pub fn guest(&self, vm: &Key, external_by_default: bool) -> Option<String> {
         let (namespace, name) = self.guest.as_ref()?;
         let namespace = namespace.as_ref().unwrap_or(&vm.namespace);
-        self.external
-            .unwrap_or(external_by_default)
+        self.is_external(external_by_default)
             .then(|| format!("{namespace}/{name}"))
+    }
+
+    /// KubeVirt leaves its evacuation to others.
+    pub fn is_external(&self, by_default: bool) -> bool {
+        self.external.unwrap_or(by_default)
     }
 
     /// The hostname that KubeVirt gives the operating system.

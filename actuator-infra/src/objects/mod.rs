@@ -3,9 +3,14 @@
 //! Each type decodes from the whole object. Decoding is lenient: an absent field is an empty one.
 
 mod cluster;
+mod domain;
 mod identity;
+mod labels;
 mod migration;
+mod peers;
+mod pod;
 mod quantity;
+mod resources;
 mod storage;
 mod vm;
 mod vmi;
@@ -18,10 +23,14 @@ use serde::{Deserialize, de::IgnoredAny};
 pub use self::{
     cluster::{Host, KubeVirt, Taint},
     identity::Identity,
+    labels::{Labels, Namespace, Symbol},
     migration::Migration,
+    peers::{PeerRules, PeerTerm, Spread},
+    pod::{Pod, Shape},
     quantity::Bytes,
+    resources::Resources,
     storage::{Claim, DataSource, DataVolume, Volume},
-    vm::{Disk, DiskTemplate, Vm},
+    vm::{Addressing, Disk, DiskTemplate, Vm},
     vmi::Vmi,
 };
 
@@ -61,12 +70,13 @@ struct Named {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Condition {
     r#type: String,
     status: String,
     reason: String,
     message: String,
+    last_transition_time: Option<String>,
 }
 
 impl Condition {

@@ -22,9 +22,16 @@ impl Bytes {
 
 impl From<Value> for Bytes {
     fn from(value: Value) -> Self {
-        let bytes = value.as_str().map_or(value.as_f64(), parse);
-        Self(bytes.unwrap_or_default().ceil() as u64)
+        Self(whole(&value, 1.0))
     }
+}
+
+/// A quantity times `scale`, rounded up. Zero if it cannot be read.
+pub(super) fn whole(value: &Value, scale: f64) -> u64 {
+    let number = value.as_str().map_or(value.as_f64(), parse);
+    // In binary, 700 × 0.001 × 1000 comes out a hair above 700.
+    let scaled = number.unwrap_or_default() * scale - 1e-6;
+    (scaled.ceil() as u64).min(i64::MAX.unsigned_abs())
 }
 
 fn parse(text: &str) -> Option<f64> {

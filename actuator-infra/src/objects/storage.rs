@@ -22,6 +22,8 @@ pub struct Claim {
 pub struct DataVolume {
     pub terminating: bool,
     pub failed: bool,
+    /// Its phase, unless KubeVirt starts a VM in that phase.
+    pub unready: Option<String>,
     pub size: Bytes,
     pub class: Option<String>,
 }
@@ -159,9 +161,14 @@ impl From<Object<DataVolumeSpec>> for DataVolume {
     ) -> Self {
         let DiskTemplate { size, class, .. } = spec.template();
         let terminating = metadata.deletion_timestamp.is_some();
+        let ready = matches!(
+            &*status.phase,
+            "Succeeded" | "WaitForFirstConsumer" | "PendingPopulation"
+        );
         Self {
             terminating,
             failed: status.phase == "Failed",
+            unready: (!ready).then(|| text::line(&status.phase)),
             size,
             class,
         }

@@ -1,10 +1,13 @@
 //! A VirtualMachine: whether it is meant to run, and what its next VMI would need.
 
 use decant_guards::vm as guards;
-use decant_runtime::k8s::Key;
+use decant_runtime::{k8s::Key, text};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Bytes, Identity, Meta, Named, Vmi, storage::DataVolumeSpec};
+use super::{
+    Bytes, Condition, Identity, Meta, Named, Resources, Vmi, domain::Domain,
+    storage::DataVolumeSpec,
+};
 use crate::preflight::Placement;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -23,6 +26,26 @@ pub struct Vm {
     pub ephemeral_root: Option<String>,
     pub placement: Placement,
     pub disks: Box<[Disk]>,
+    /// The name of a volume that is a file on its host.
+    pub host_disk: Option<String>,
+    /// Why KubeVirt would not start it, as far as the VM itself shows.
+    pub cannot_start: Option<String>,
+    /// Its template has changed in a way that reaches only the next VMI.
+    pub restart_required: bool,
+    pub size: Resources,
+    pub addressing: Addressing,
+    pub firmware_uuid: String,
+}
+
+/// Where a VM's address comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addressing {
+    /// Its template asks the CNI for a fixed one.
+    Fixed,
+    /// It has its pod's, and no other.
+    Pod,
+    /// A secondary network or a binding plugin, of which nothing is known.
+    Other,
 }
 
 /// A disk that lives in a PersistentVolumeClaim.
@@ -56,6 +79,9 @@ enum RunStrategy {
 }
 
 impl Vm {
+    pub const CHANGING_VOLUMES: &str =
+        "KubeVirt is changing its volumes, and would never start it again if its VMI went now";
+
     pub fn owns(&self, vmi: &Vmi) -> bool {
         vmi.owner.as_ref() == Some(&self.uid)
     }
@@ -80,6 +106,10 @@ impl Vm {
             self.strategy,
             RunStrategy::Manual | RunStrategy::RerunOnFailure
         )
+    }
+
+    pub fn runs_once(&self) -> bool {
+        self.strategy == RunStrategy::Once
     }
 
     /// Whether KubeVirt replaces a VMI that has ended by itself.
@@ -114,45 +144,43 @@ struct TemplateSpec {
     hostname: String,
     domain: Domain,
     volumes: Vec<Volume>,
+    networks: Vec<Network>,
+    start_strategy: String,
     #[serde(flatten)]
     placement: Placement,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Domain {
-    devices: Devices,
+struct Network {
+    pod: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Volume {
+    pub name: String,
+    container_disk: Option<IgnoredAny>,
+    empty_disk: Option<IgnoredAny>,
+    ephemeral: Option<Box<Volume>>,
+    data_volume: Option<ClaimSource>,
+    persistent_volume_claim: Option<ClaimSource>,
+    host_disk: Option<HostDisk>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct ClaimSource {
+    /// A DataVolume's claim has its name.
+    #[serde(alias = "name")]
+    pub claim_name: String,
+    hotpluggable: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Devices {
-    disks: Vec<Device>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Device {
-    name: String,
-    boot_order: Option<u32>,
-    cdrom: Option<IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Volume {
-    name: String,
-    container_disk: Option<IgnoredAny>,
-    empty_disk: Option<IgnoredAny>,
-    ephemeral: Option<Box<Volume>>,
-    data_volume: Option<Named>,
-    persistent_volume_claim: Option<ClaimSource>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ClaimSource {
-    claim_name: String,
+struct HostDisk {
+    shared: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -166,6 +194,8 @@ struct DataVolumeTemplate {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     state_change_requests: Vec<Request>,
+    conditions: Vec<Condition>,
+    restore_in_progress: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -175,13 +205,22 @@ struct Request {
 }
 
 impl Volume {
-    fn claim(&self) -> Option<&String> {
-        (self.data_volume.as_ref().map(|volume| &volume.name))
-            .or(self
-                .persistent_volume_claim
-                .as_ref()
-                .map(|claim| &claim.claim_name))
-            .or_else(|| self.ephemeral.as_ref()?.claim())
+    fn source(&self) -> Option<&ClaimSource> {
+        (self.data_volume.as_ref())
+            .or(self.persistent_volume_claim.as_ref())
+            .or_else(|| self.ephemeral.as_ref()?.source())
+    }
+
+    pub fn claim(&self) -> Option<&String> {
+        self.source().map(|source| &source.claim_name)
+    }
+
+    pub fn is_hotplugged(&self) -> bool {
+        self.source().is_some_and(|source| source.hotpluggable)
+    }
+
+    pub fn is_on_its_host(&self) -> bool {
+        self.host_disk.as_ref().is_some_and(|disk| !disk.shared)
     }
 
     fn is_ephemeral(&self) -> bool {
@@ -189,13 +228,58 @@ impl Volume {
     }
 }
 
+impl Status {
+    /// What `sync` and `startVMI` in KubeVirt's pkg/virt-controller/watch/vm/vm.go stop at.
+    fn cannot_start(&self) -> Option<String> {
+        let holds = |name| Condition::find(&self.conditions, name, "True");
+        // Other failures, such as those of a hotplug, come after the start.
+        let early = [
+            "FailedCreate",
+            "FailedFindInstancetype",
+            "FailedFindPreference",
+        ];
+        if holds("ManualRecoveryRequired").is_some() {
+            Some("KubeVirt will not start it until someone repairs its volumes (ManualRecoveryRequired)".into())
+        } else if holds("VolumesChange").is_some() {
+            Some(Vm::CHANGING_VOLUMES.into())
+        } else if let Some(restore) = &self.restore_in_progress {
+            Some(text::line(&format!("it is being restored by {restore}")))
+        } else {
+            let failure = holds("Failure").filter(|failure| early.contains(&&*failure.reason))?;
+            Some(text::line(&format!(
+                "KubeVirt could not make its next VMI: {}",
+                failure.message
+            )))
+        }
+    }
+}
+
 impl TemplateSpec {
+    fn addressing(&self, meta: &Meta) -> Addressing {
+        let (annotations, devices) = (&meta.annotations, &self.domain.devices);
+        let attached = !self.networks.is_empty() || devices.autoattach_pod_interface != Some(false);
+        let plain = self.networks.iter().all(|network| network.pod.is_some())
+            && devices
+                .interfaces
+                .iter()
+                .all(|interface| interface.binding.is_none());
+        if !attached || !plain {
+            Addressing::Other
+        } else if annotations.kube_ovn_address.is_empty() && annotations.calico_address.is_empty() {
+            Addressing::Pod
+        } else {
+            Addressing::Fixed
+        }
+    }
+
     /// The first disk in boot order that could hold a system. A CD-ROM keeps no state, and
     /// KubeVirt appends a disk for each volume that has none.
     fn root(&self) -> Option<&Volume> {
         let devices = &self.domain.devices.disks;
         (self.volumes.iter())
-            .filter(|volume| volume.is_ephemeral() || volume.claim().is_some())
+            .filter(|volume| {
+                volume.is_ephemeral() || volume.claim().is_some() || volume.host_disk.is_some()
+            })
             .filter_map(|volume| {
                 let found = devices
                     .iter()
@@ -227,7 +311,13 @@ impl From<Object> for Vm {
                 .iter()
                 .any(|r| r.action == action)
         };
-        let template = spec.template.spec;
+        let meta = spec.template.metadata.unwrap_or_default();
+        let mut template = spec.template.spec;
+        for label in template.domain.feature_labels() {
+            template.placement.select(label, "true".into());
+        }
+        let paused = (template.start_strategy == "Paused")
+            .then(|| "its startStrategy is Paused, so its next VMI would not boot".to_owned());
         let disk = |claim: &String| Disk {
             claim: claim.clone(),
             template: (spec.data_volume_templates.iter())
@@ -251,8 +341,19 @@ impl From<Object> for Vm {
                 .filter_map(Volume::claim)
                 .map(disk)
                 .collect(),
+            host_disk: template
+                .volumes
+                .iter()
+                .find(|it| it.is_on_its_host())
+                .map(|it| it.name.clone()),
+            cannot_start: status.cannot_start().or(paused),
+            restart_required: Condition::find(&status.conditions, "RestartRequired", "True")
+                .is_some(),
+            size: template.domain.size(),
+            addressing: template.addressing(&meta),
+            firmware_uuid: template.domain.firmware_uuid(),
             identity: Identity::new(
-                &spec.template.metadata.unwrap_or_default(),
+                &meta,
                 template.eviction_strategy.as_deref(),
                 template.hostname,
             ),

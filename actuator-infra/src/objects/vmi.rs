@@ -1,14 +1,23 @@
 //! A VirtualMachineInstance.
 
+use std::sync::Arc;
+
 use decant_guards::vm as guards;
 use decant_proto::v1;
 use decant_runtime::text;
+use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Bytes, Condition, Identity};
+use super::{
+    Condition, Identity, Pod, Resources, Symbol,
+    domain::{Domain, Memory},
+    vm::Volume,
+};
 
 /// The guest agent reports every interface in the VM, so a tenant chooses how many there are.
 const MAX_ADDRESSES: usize = 32;
+/// KubeVirt's built-in `completionTimeoutPerGiB`, in seconds.
+const COMPLETION_TIMEOUT: u64 = 150;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object")]
@@ -26,9 +35,44 @@ pub struct Vmi {
     pub migration: String,
     /// Why that migration failed.
     pub migration_failure: String,
+    /// That migration's `completionTimeoutPerGiB`, which shows the MigrationPolicy that applies.
+    completion_timeout: Option<u64>,
+    /// What KubeVirt multiplies that by: despite the name, its memory in GB, rounded up.
+    gigabytes: u64,
+    /// KubeVirt says so from 1.7 on.
+    pub marked_at: Option<Timestamp>,
+    pub changing_volumes: bool,
+    pub firmware_uuid: String,
+    pub size: Resources,
 }
 
 impl Vmi {
+    /// What the decider is told. `completion_timeout` is that of KubeVirt's CR.
+    pub fn describe(&self, pods: &[Arc<Pod>], completion_timeout: Option<u64>) -> v1::Vmi {
+        let mut state = self.state.clone();
+        let each = self
+            .completion_timeout
+            .or(completion_timeout)
+            .unwrap_or(COMPLETION_TIMEOUT);
+        state.migration_timeout_seconds = each.saturating_mul(self.gigabytes);
+        if state.host.is_empty()
+            && let Some(pod) = self.pod(pods)
+        {
+            state.unschedulable.clone_from(&pod.unschedulable);
+        }
+        state
+    }
+
+    /// The pod in which it runs, or is to, among those of its VM.
+    pub fn pod<'a>(&self, pods: &'a [Arc<Pod>]) -> Option<&'a Pod> {
+        let (uid, host) = (Symbol::of(&self.state.uid), Symbol::of(&self.state.host));
+        let own = pods
+            .iter()
+            .filter(|pod| pod.launcher.as_ref().is_some_and(|it| it.vmi_uid == uid));
+        own.max_by_key(|pod| pod.host == Some(host))
+            .map(Arc::as_ref)
+    }
+
     pub fn for_guards(&self) -> guards::Vmi<'_> {
         guards::Vmi {
             uid: &self.state.uid,
@@ -48,33 +92,7 @@ struct Spec {
     eviction_strategy: Option<String>,
     hostname: String,
     domain: Domain,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Domain {
-    memory: Memory,
-    resources: Resources,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Memory {
-    guest: Bytes,
-    guest_current: Bytes,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    requests: Amounts,
-    limits: Amounts,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Amounts {
-    memory: Bytes,
+    volumes: Vec<Volume>,
 }
 
 #[derive(Default, Deserialize)]
@@ -87,6 +105,27 @@ struct Status {
     interfaces: Vec<Interface>,
     memory: Memory,
     migration_state: Option<MigrationState>,
+    volume_status: Vec<VolumeStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct VolumeStatus {
+    name: String,
+    persistent_volume_claim_info: ClaimInfo,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ClaimInfo {
+    access_modes: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct MigrationConfiguration {
+    #[serde(rename = "completionTimeoutPerGiB")]
+    completion_timeout_per_gib: Option<u64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -103,6 +142,7 @@ pub(super) struct MigrationState {
     completed: bool,
     failed: bool,
     mode: String,
+    migration_configuration: MigrationConfiguration,
     pub failure_reason: String,
     pub end_timestamp: Option<String>,
 }
@@ -121,6 +161,38 @@ impl Status {
             reason
         };
         text::line(format!("{reason}: {message}").trim_end_matches([':', ' ']))
+    }
+
+    /// KubeVirt names only the first claim that is not shared, and looks at disks last of all
+    /// (`calculateLiveMigrationCondition` in virt-handler). The claim may have been unplugged since.
+    fn is_held_by_hotplug_alone(&self, volumes: &[Volume]) -> bool {
+        let Some(refusal) = Condition::find(&self.conditions, "LiveMigratable", "False") else {
+            return false;
+        };
+        let after = refusal.message.split_once("PVC ").map(|(_, rest)| rest);
+        let Some(named) = after.and_then(|rest| rest.split(' ').next()) else {
+            return false;
+        };
+        let unshared = |volume: &Volume| {
+            let statuses = self
+                .volume_status
+                .iter()
+                .filter(|status| status.name == volume.name);
+            let mut modes =
+                statuses.map(|status| &status.persistent_volume_claim_info.access_modes);
+            modes
+                .any(|modes| !modes.is_empty() && !modes.iter().any(|mode| mode == "ReadWriteMany"))
+        };
+        let stays_in_the_way = |volume: &Volume| {
+            volume.is_on_its_host()
+                || volume
+                    .claim()
+                    .is_some_and(|claim| claim == named || unshared(volume))
+        };
+        refusal.reason == "DisksNotLiveMigratable"
+            && !volumes
+                .iter()
+                .any(|volume| !volume.is_hotplugged() && stays_in_the_way(volume))
     }
 
     fn addresses(&self) -> Vec<String> {
@@ -154,15 +226,12 @@ impl From<Object> for Vmi {
         let running = migration
             .as_ref()
             .filter(|state| !state.completed && !state.failed);
-        let Domain { memory, resources } = spec.domain;
-        let memory = (status.memory.guest_current.or(memory.guest))
-            .or(resources.requests.memory)
-            .or(resources.limits.memory);
+        let memory = status.memory.guest_current.or(spec.domain.guest_memory());
+        let holds = |condition| Condition::find(&status.conditions, condition, "True");
         let state = v1::Vmi {
             uid: metadata.uid.clone(),
             descheduled: metadata.annotations.eviction_source == "descheduler",
-            ready: status.phase == "Running"
-                && Condition::find(&status.conditions, "Ready", "True").is_some(),
+            ready: status.phase == "Running" && holds("Ready").is_some(),
             terminating: metadata.deletion_timestamp.is_some(),
             finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
             not_migratable: status.not_migratable(),
@@ -170,9 +239,11 @@ impl From<Object> for Vmi {
             post_copy: running.is_some_and(|state| state.mode == "PostCopy"),
             memory_bytes: memory.0,
             addresses: status.addresses(),
+            unschedulable: Condition::unschedulable(&status.conditions),
+            migration_timeout_seconds: 0,
+            hotplug_blocks_migration: status.is_held_by_hotplug_alone(&spec.volumes),
             host: status.node_name,
             mark: status.evacuation_node_name,
-            ..Default::default()
         };
         let migration = migration.unwrap_or_default();
         let owner = metadata
@@ -187,6 +258,13 @@ impl From<Object> for Vmi {
             terminal: metadata.labels.terminal.is_some(),
             migration: migration.migration_uid,
             migration_failure: text::line(&migration.failure_reason),
+            completion_timeout: migration.migration_configuration.completion_timeout_per_gib,
+            gigabytes: spec.domain.guest_memory().0.div_ceil(1_000_000_000),
+            marked_at: holds("EvictionRequested")
+                .and_then(|it| it.last_transition_time.as_ref()?.parse().ok()),
+            changing_volumes: holds("VolumesChange").is_some(),
+            firmware_uuid: spec.domain.firmware_uuid(),
+            size: spec.domain.size(),
             resource_version: metadata.resource_version,
         }
     }
@@ -228,6 +306,44 @@ mod tests {
             .addresses;
         assert_eq!(addresses[..2], ["10.0.0.1", "10.0.0.2"]);
         assert_eq!(addresses.len(), 32);
+    }
+
+    #[test]
+    fn kubevirts_timeout_goes_by_the_migration_then_the_cr_and_counts_in_gigabytes() {
+        let timeout = |of_migration: Option<u64>, of_cr| {
+            let state =
+                json!({"migrationConfiguration": {"completionTimeoutPerGiB": of_migration}});
+            let domain = json!({"memory": {"guest": "8Gi"}});
+            vmi(json!({"spec": {"domain": domain}, "status": {"migrationState": state}}))
+                .describe(&[], of_cr)
+                .migration_timeout_seconds
+        };
+        assert_eq!(timeout(None, None), 9 * 150);
+        assert_eq!(timeout(None, Some(20)), 9 * 20);
+        assert_eq!(timeout(Some(800), Some(20)), 9 * 800);
+    }
+
+    #[test]
+    fn a_hotplugged_volume_is_blamed_only_if_nothing_else_is_in_the_way() {
+        let blamed = |claim: &str, root_mode: &str| {
+            let message =
+                format!("cannot migrate VMI: PVC {claim} is not shared, live migration requires");
+            let refusal = json!({
+                "type": "LiveMigratable", "status": "False", "reason": "DisksNotLiveMigratable", "message": message,
+            });
+            let volumes = json!([
+                {"name": "a", "dataVolume": {"name": "plugged", "hotpluggable": true}},
+                {"name": "b", "dataVolume": {"name": "root"}},
+            ]);
+            let root =
+                json!({"name": "b", "persistentVolumeClaimInfo": {"accessModes": [root_mode]}});
+            let status = json!({"conditions": [refusal], "volumeStatus": [root]});
+            vmi(json!({"spec": {"volumes": volumes}, "status": status}))
+                .state
+                .hotplug_blocks_migration
+        };
+        assert!(blamed("plugged", "ReadWriteMany") && blamed("unplugged-since", "ReadWriteMany"));
+        assert!(!blamed("plugged", "ReadWriteOnce") && !blamed("root", "ReadWriteMany"));
     }
 
     #[test]

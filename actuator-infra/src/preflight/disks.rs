@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use decant_proto::v1::DiskProblem;
 use decant_runtime::k8s::Key;
 
-use super::Rule;
+use super::{HostSelector, Rule};
 use crate::objects::{Bytes, Claim, DataSource, DataVolume, Disk, DiskTemplate, Vm, Volume};
 
 #[derive(Clone, Copy, Debug)]
@@ -135,17 +135,18 @@ pub(super) fn local_volumes<'a>(
     storage: &'a impl Storage,
 ) -> impl Iterator<Item = Rule<'a>> {
     vm.disks.iter().filter_map(move |disk| {
-        let claim = storage
-            .claim(&disk.key(key))
-            .found()
-            .filter(|claim| !claim.terminating)?;
-        let hosts = storage
-            .volume(&claim.volume_key()?)
-            .found()?
-            .hosts
-            .as_ref()?;
+        let hosts = volume_hosts(&disk.key(key), storage)?;
         Some((format!("the volume of its disk {}", disk.claim), hosts))
     })
+}
+
+/// The hosts that can reach a claim's volume, if not all can.
+pub fn volume_hosts<'a>(claim: &Key, storage: &'a impl Storage) -> Option<&'a HostSelector> {
+    let claim = storage
+        .claim(claim)
+        .found()
+        .filter(|claim| !claim.terminating)?;
+    storage.volume(&claim.volume_key()?).found()?.hosts.as_ref()
 }
 
 pub fn disk_problems(key: &Key, vm: &Vm, storage: &impl Storage) -> Vec<DiskProblem> {

@@ -5,28 +5,31 @@
 mod disks;
 mod selector;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use decant_proto::v1::WayBack;
+use decant_proto::v1::{AddressOnRestart, Room, WayBack};
 use decant_runtime::k8s::Key;
 
 pub use self::{
-    disks::{Lookup, Reads, Storage, disk_problems},
+    disks::{Lookup, Reads, Storage, disk_problems, volume_hosts},
     selector::{HostSelector, Placement},
 };
-use crate::objects::{Host, Vm, Vmi};
+use crate::objects::{Addressing, Host, Pod, Vm, Vmi};
 
 /// Set by KubeVirt on the hosts that can run VMs, and required by every VMI's pod.
 const RUNS_VMS: &str = "kubevirt.io/schedulable";
 
-pub type Hosts = BTreeMap<String, Host>;
+pub type Hosts = BTreeMap<String, Arc<Host>>;
 
 /// A VM that is to leave a host.
 pub struct Subject<'a> {
     pub key: &'a Key,
     pub vm: &'a Vm,
     pub vmi: Option<&'a Vmi>,
+    pub pods: &'a [Arc<Pod>],
     pub host: &'a str,
+    /// The view works this out, since it depends on other VMs.
+    pub room: Option<Room>,
 }
 
 /// `hosts` is `None` without the right to read them.
@@ -40,14 +43,70 @@ pub fn check(subject: &Subject, hosts: Option<&Hosts>, storage: &impl Storage) -
         .filter_map(|(what, selector)| Some((what.to_owned(), selector.as_ref()?)))
         .chain(disks::local_volumes(key, vm, storage))
         .collect();
-    let pinned = pinned(&rules, host, hosts);
+    let host_disk = vm
+        .host_disk
+        .as_ref()
+        .map(|disk| format!("its hostDisk {disk} is a file on {host}"));
+    let pinned = host_disk.or_else(|| pinned(&rules, host, hosts));
     let no_other_host = hosts.and_then(|hosts| no_other_host(&rules, &vm.placement, host, hosts));
     WayBack {
         no_other_host: pinned.clone().or(no_other_host).unwrap_or_default(),
         pinned: pinned.unwrap_or_default(),
         needs_new_machine: needs_new_machine(vm, subject.vmi).unwrap_or_default(),
         disk_problems: disk_problems(key, vm, storage),
-        ..Default::default()
+        room: subject.room.clone(),
+        cannot_start: cannot_start(key, vm, subject.vmi, storage).unwrap_or_default(),
+        wipes_disk: wipes_disk(vm).unwrap_or_default(),
+        address: address(subject).into(),
+    }
+}
+
+/// Why KubeVirt would not make the VM's next VMI, or not let it boot.
+pub fn cannot_start(
+    key: &Key,
+    vm: &Vm,
+    vmi: Option<&Vmi>,
+    storage: &impl Storage,
+) -> Option<String> {
+    if vmi.is_some_and(|vmi| vmi.changing_volumes) {
+        return Some(Vm::CHANGING_VOLUMES.into());
+    }
+    vm.cannot_start.clone().or_else(|| {
+        vm.disks
+            .iter()
+            .filter(|disk| disk.template.is_some())
+            .find_map(|disk| {
+                let phase = storage
+                    .data_volume(&disk.key(key))
+                    .found()?
+                    .unready
+                    .as_ref()?;
+                Some(format!(
+                    "KubeVirt would wait for its DataVolume {}, whose phase is {phase:?}",
+                    disk.claim
+                ))
+            })
+    })
+}
+
+fn wipes_disk(vm: &Vm) -> Option<String> {
+    let disk = vm.ephemeral_root.as_ref()?;
+    Some(format!(
+        "its root disk {disk} is ephemeral, so a restart wipes it"
+    ))
+}
+
+/// A new pod gets a new address, unless the CNI keeps it. Only the pod shows whether it does.
+fn address(subject: &Subject) -> AddressOnRestart {
+    let pod = subject.vmi.and_then(|vmi| vmi.pod(subject.pods));
+    match (
+        subject.vm.addressing,
+        pod.and_then(|pod| pod.launcher.as_ref()),
+    ) {
+        (Addressing::Fixed, _) => AddressOnRestart::Kept,
+        (Addressing::Pod, Some(launcher)) if launcher.keeps_address => AddressOnRestart::Kept,
+        (Addressing::Pod, Some(_)) => AddressOnRestart::Changes,
+        (Addressing::Pod, None) | (Addressing::Other, _) => AddressOnRestart::Unspecified,
     }
 }
 
@@ -89,7 +148,7 @@ fn no_other_host(
     for (name, host) in hosts.iter().filter(|(name, _)| *name != own) {
         if !allow(rules, name, host) {
             excluded += 1;
-        } else if host.cordoned {
+        } else if host.is_drained() {
             cordoned += 1;
         } else if host
             .labels
@@ -122,10 +181,11 @@ fn no_other_host(
 }
 
 fn needs_new_machine(vm: &Vm, vmi: Option<&Vmi>) -> Option<String> {
-    if let Some(disk) = &vm.ephemeral_root {
-        Some(format!(
-            "its root disk {disk} is ephemeral, so a restart wipes it"
-        ))
+    if let Some(wiped) = wipes_disk(vm) {
+        Some(wiped)
+    } else if vm.runs_once() && !vm.identity.capk_machine.is_empty() {
+        // KubeVirt would start it again, but CAPK fails the Machine when it sees the VMI end.
+        Some("its run strategy is Once, which asks CAPK for a new Machine".to_owned())
     } else if vm.terminal || vmi.is_some_and(|vmi| vmi.terminal) {
         Some("it has CAPK's label vm-is-terminal".to_owned())
     } else {

@@ -4,36 +4,38 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::objects::{Host, Taint};
+use crate::objects::{Host, PeerRules, PeerTerm, Spread, Taint};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
-/// Where a VM's template lets it run.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+/// Where a pod, or a VM's template, may run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "Spec")]
 pub struct Placement {
+    /// It has one term.
     pub selector: Option<HostSelector>,
     pub affinity: Option<HostSelector>,
-    tolerations: Box<[Toleration]>,
+    pub tolerations: Vec<Toleration>,
+    pub peers: PeerRules,
 }
 
 /// A host must meet every requirement of at least one term.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub struct HostSelector {
     #[serde(rename = "nodeSelectorTerms")]
     terms: Box<[Term]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Term {
-    match_expressions: Box<[Requirement]>,
+    match_expressions: Vec<Requirement>,
     /// The only field that Kubernetes allows here is the name.
     match_fields: Box<[Requirement]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 struct Requirement {
     key: String,
@@ -41,9 +43,9 @@ struct Requirement {
     values: Box<[String]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
-struct Toleration {
+pub struct Toleration {
     key: String,
     operator: String,
     value: String,
@@ -55,13 +57,16 @@ struct Toleration {
 struct Spec {
     node_selector: BTreeMap<String, String>,
     affinity: Affinity,
-    tolerations: Box<[Toleration]>,
+    tolerations: Vec<Toleration>,
+    topology_spread_constraints: Vec<Spread>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Affinity {
     node_affinity: NodeAffinity,
+    pod_affinity: PodAffinity,
+    pod_anti_affinity: PodAffinity,
 }
 
 #[derive(Default, Deserialize)]
@@ -71,34 +76,77 @@ struct NodeAffinity {
     required: Option<HostSelector>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: Vec<PeerTerm>,
+}
+
 impl From<Spec> for Placement {
     fn from(spec: Spec) -> Self {
-        let equals = |(key, value)| Requirement {
-            key,
-            operator: "In".into(),
-            values: [value].into(),
-        };
-        let selector = (!spec.node_selector.is_empty()).then(|| {
-            let match_expressions = spec.node_selector.into_iter().map(equals).collect();
-            HostSelector {
-                terms: [Term {
-                    match_expressions,
-                    ..Term::default()
-                }]
-                .into(),
-            }
-        });
-        Self {
-            selector,
+        let mut spread = spec.topology_spread_constraints;
+        spread.retain(|spread| spread.when_unsatisfiable == "DoNotSchedule");
+        let mut placement = Self {
+            selector: None,
             affinity: spec.affinity.node_affinity.required,
             tolerations: spec.tolerations,
+            peers: PeerRules {
+                affinity: spec.affinity.pod_affinity.required,
+                anti_affinity: spec.affinity.pod_anti_affinity.required,
+                spread,
+            },
+        };
+        for (key, value) in spec.node_selector {
+            placement.select(key, value);
         }
+        placement
     }
 }
 
 impl Placement {
+    /// Adds a label to its node selector.
+    pub fn select(&mut self, key: String, value: String) {
+        let selector = self.selector.get_or_insert_with(|| HostSelector {
+            terms: [Term::default()].into(),
+        });
+        selector.terms[0].match_expressions.push(Requirement {
+            key,
+            operator: "In".into(),
+            values: [value].into(),
+        });
+    }
+
+    /// Keeps some of the labels of its node selector.
+    pub fn retain_selector(&mut self, keep: impl Fn(&str) -> bool) {
+        self.selector.take_if(|selector| {
+            let labels = &mut selector.terms[0].match_expressions;
+            labels.retain(|label| keep(&label.key));
+            labels.is_empty()
+        });
+    }
+
+    /// Drops the rules of a pod that its VM's changed template overrides. One that the template
+    /// merely lacks stays, since KubeVirt or a webhook may have added it, and would again.
+    pub fn give_way_to(&mut self, template: &Self) {
+        let labels = || {
+            template
+                .selector
+                .iter()
+                .flat_map(|selector| &selector.terms[0].match_expressions)
+        };
+        self.retain_selector(|key| !labels().any(|label| label.key == key));
+        if template.affinity.is_some() {
+            self.affinity = None;
+        }
+        if !template.peers.is_empty() {
+            self.peers = PeerRules::default();
+        }
+        self.tolerations.clear();
+    }
+
     pub fn tolerates(&self, taint: &Taint) -> bool {
-        taint.effect == "PreferNoSchedule"
+        !taint.is_binding()
             || self.tolerations.iter().any(|toleration| {
                 (toleration.effect.is_empty() || toleration.effect == taint.effect)
                     && (toleration.key.is_empty() || toleration.key == taint.key)

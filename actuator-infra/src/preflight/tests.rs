@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::objects::fixtures::{decode, host, key, vm, vm_with, vmi};
+use crate::objects::fixtures::{decode, host, key, launcher, vm, vm_with, vmi};
 
 fn preflight(vm: &Vm, hosts: Option<&Hosts>, storage: &Reads) -> WayBack {
     check(
@@ -9,7 +9,9 @@ fn preflight(vm: &Vm, hosts: Option<&Hosts>, storage: &Reads) -> WayBack {
             key: &key("w"),
             vm,
             vmi: None,
+            pods: &[],
             host: "h1",
+            room: None,
         },
         hosts,
         storage,
@@ -117,6 +119,111 @@ fn a_vm_that_capk_counts_as_terminal_needs_a_new_machine_and_one_being_deleted_d
     let deleted =
         json!({"metadata": {"deletionTimestamp": "now"}, "status": {"phase": "Succeeded"}});
     assert!(!needs("Once", deleted) && !needs("Once", json!({})));
+}
+
+#[test]
+fn a_host_disk_pins_a_vm_unless_it_is_shared() {
+    let pinned = |shared: bool| {
+        let vm = vm_with(json!({"volumes": [{"name": "a", "hostDisk": {"shared": shared}}]}));
+        preflight(&vm, None, &Reads::default()).pinned
+    };
+    assert_eq!(pinned(false), "its hostDisk a is a file on h1");
+    assert_eq!(pinned(true), "");
+}
+
+#[test]
+fn capks_vm_that_runs_once_needs_a_new_machine() {
+    let labels = json!({
+        "cluster.x-k8s.io/cluster-name": "red",
+        "capk.cluster.x-k8s.io/kubevirt-machine-name": "w",
+        "capk.cluster.x-k8s.io/kubevirt-machine-namespace": "ns",
+    });
+    let needs = |strategy: &str| {
+        let vm = vm(
+            json!({"spec": {"runStrategy": strategy, "template": {"metadata": {"labels": labels}}}}),
+        );
+        needs_new_machine(&vm, None).is_some()
+    };
+    assert!(needs("Once") && !needs("Always"));
+}
+
+#[test]
+fn whatever_stops_kubevirt_from_starting_a_vm_is_named() {
+    let holds = |name: &str, reason: &str| json!({"status": {"conditions": [{"type": name, "status": "True", "reason": reason, "message": "m"}]}});
+    let cases = [
+        (holds("VolumesChange", ""), "changing its volumes"),
+        (
+            holds("ManualRecoveryRequired", ""),
+            "ManualRecoveryRequired",
+        ),
+        (holds("Failure", "FailedFindInstancetype"), "next VMI: m"),
+        (
+            json!({"status": {"restoreInProgress": "r"}}),
+            "restored by r",
+        ),
+        (
+            json!({"spec": {"template": {"spec": {"startStrategy": "Paused"}}}}),
+            "Paused",
+        ),
+    ];
+    let why = |vm: &Vm, vmi, storage: &Reads| cannot_start(&key("w"), vm, vmi, storage);
+    let mut storage = Reads::default();
+    for (change, words) in cases {
+        assert!(
+            why(&vm(change), None, &storage).unwrap().contains(words),
+            "{words}"
+        );
+    }
+    assert_eq!(
+        why(&vm(holds("Failure", "HotPlugVolumeError")), None, &storage),
+        None
+    );
+    let changing = vmi(holds("VolumesChange", ""));
+    assert!(why(&vm(json!({})), Some(&changing), &storage).is_some());
+    for (phase, waits) in [
+        ("Succeeded", false),
+        ("Failed", true),
+        ("CloneInProgress", true),
+    ] {
+        storage
+            .data_volumes
+            .insert(key("root"), lookup(json!({"status": {"phase": phase}})));
+        assert_eq!(
+            why(&cloned(json!({})), None, &storage).is_some(),
+            waits,
+            "{phase}"
+        );
+    }
+}
+
+#[test]
+fn an_address_changes_only_on_a_plain_pod_network_whose_pod_is_seen() {
+    use AddressOnRestart::*;
+    let fixed = json!({"metadata": {"annotations": {"cni.projectcalico.org/ipAddrs": "[]"}}});
+    let multus = json!({"spec": {"networks": [{"pod": {}}, {"multus": {}}]}});
+    let kube_ovn = json!({"metadata": {"annotations": {"ovn.kubernetes.io/virtualmachine": "w"}}});
+    let cases = [
+        (json!({}), Some(json!({})), Changes),
+        (json!({}), Some(kube_ovn), Kept),
+        (json!({}), None, Unspecified),
+        (fixed, None, Kept),
+        (multus, Some(json!({})), Unspecified),
+    ];
+    for (template, pod, expected) in cases {
+        let pods: Vec<_> = pod
+            .into_iter()
+            .map(|pod| launcher("vmi-1", "1Gi", pod).into())
+            .collect();
+        let subject = Subject {
+            key: &key("w"),
+            vm: &vm(json!({"spec": {"template": template}})),
+            vmi: Some(&vmi(json!({}))),
+            pods: &pods,
+            host: "h1",
+            room: None,
+        };
+        assert_eq!(address(&subject), expected, "{template}");
+    }
 }
 
 fn claim(size: &str, class: &str) -> Value {

@@ -9,6 +9,16 @@ use crate::feed::{Kind, Source};
 /// The gap of each watch, if it has one.
 pub struct Coverage(BTreeMap<Source, Option<Gap>>);
 
+/// Whether the kinds that a check needs can be seen.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Sight {
+    Clear,
+    /// The gap will pass, so the check waits.
+    Awaited(String),
+    /// A right is missing, so the check is left out.
+    Denied(String),
+}
+
 impl Coverage {
     pub fn new(sources: Vec<Source>) -> Self {
         Self(
@@ -31,6 +41,23 @@ impl Coverage {
             .map(Option::as_ref)
     }
 
+    pub fn watches_vm(&self, key: &Key) -> bool {
+        self.of(Kind::Vmi, key).is_some()
+    }
+
+    pub fn room(&self) -> Sight {
+        let gaps = self
+            .gaps()
+            .filter(|(source, _)| source.kind == Kind::Host || source.kind.is_for_room());
+        match gaps.min_by_key(|(_, gap)| !gap.is_absent()) {
+            None => Sight::Clear,
+            Some((source, gap)) if gap.is_absent() => {
+                Sight::Denied(format!("no right to list and watch {source}"))
+            }
+            Some((source, gap)) => Sight::Awaited(format!("{source}: {gap}")),
+        }
+    }
+
     pub fn has_hosts(&self) -> bool {
         self.of(Kind::Host, &Key::default()) == Some(None)
     }
@@ -47,11 +74,11 @@ impl Coverage {
             .filter(|(source, gap)| !(source.kind.is_optional() && gap.is_absent()))
     }
 
-    /// Why nothing may be decided. Storage does not count, since a migration does not need it.
+    /// Why nothing may be decided. Storage and pods do not count, since a migration needs neither.
     pub fn partial(&self) -> Option<String> {
         let awaited = self
             .awaited()
-            .filter(|(source, _)| !source.kind.is_storage());
+            .filter(|(source, _)| !source.kind.is_storage() && !source.kind.is_for_room());
         let (source, gap) = awaited.min_by_key(|(_, gap)| **gap == Gap::Listing)?;
         let fix = match gap {
             Gap::NotInstalled => "; install KubeVirt, or point --kubeconfig at the infra cluster",
@@ -85,6 +112,9 @@ impl Coverage {
                     "a golden image named by sourceRef is not checked before the drain"
                 }
                 Kind::Volume => "a VM that a local volume pins to its host is not recognised",
+                Kind::Pod | Kind::Namespace => {
+                    "room on other hosts is unchecked before a VM is taken down"
+                }
                 _ => continue,
             };
             match gap {

@@ -1,12 +1,15 @@
 //! All that is known about one VM name.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use decant_guards::vm::Owner;
-use decant_proto::v1::{self, VmName, WayBack};
+use decant_proto::v1::{self, Room, VmName, WayBack};
 use decant_runtime::k8s::Key;
 
-use crate::objects::{Identity, Migration, Vm, Vmi};
+use crate::{
+    objects::{Identity, KubeVirt, Migration, Pod, Symbol, Vm, Vmi},
+    preflight::{self, Hosts, Storage, Subject},
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Entry {
@@ -14,10 +17,14 @@ pub struct Entry {
     pub vmi: Option<Box<Vmi>>,
     /// The VMIMs that name it. Boxed, since a map with one entry takes room for eleven.
     pub migrations: BTreeMap<String, Box<Migration>>,
+    /// The launcher pods of its VMIs, if pods can be seen.
+    pub pods: Vec<Arc<Pod>>,
     pub preflight: Option<Box<WayBack>>,
     /// A stop was requested. KubeVirt drops the request once the VMI has gone, after which a
     /// stopped VM looks like one that waits for our `start`.
     pub stopped: bool,
+    /// Its reservation has passed to the VM of the Machine that replaces it.
+    pub has_successor: bool,
 }
 
 pub fn name(key: &Key) -> VmName {
@@ -67,7 +74,7 @@ impl Entry {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.identity().is_none() && self.migrations.is_empty()
+        self.identity().is_none() && self.migrations.is_empty() && self.pods.is_empty()
     }
 
     pub fn is_marked(&self) -> bool {
@@ -76,12 +83,77 @@ impl Entry {
             .is_some_and(|vmi| !vmi.state.mark.is_empty())
     }
 
+    /// Its mark names the host that it is on.
+    pub fn must_leave(&self) -> bool {
+        self.is_marked() && self.vmi.iter().all(|vmi| vmi.state.mark == vmi.state.host)
+    }
+
+    fn target(&self) -> Option<&Pod> {
+        self.migrations
+            .values()
+            .find_map(|migration| migration.target(&self.pods))
+    }
+
+    /// The host on which its migration has a place already.
+    pub fn target_host(&self) -> Option<Symbol> {
+        self.target()?.host
+    }
+
+    pub fn unschedulable_target(&self) -> Option<String> {
+        let words = &self
+            .target()
+            .filter(|pod| !pod.unschedulable.is_empty())?
+            .unschedulable;
+        Some(format!(
+            "the scheduler finds no host for its migration: {words}"
+        ))
+    }
+
+    /// A VMIM is about to take it to another host. The VMI gets there before the VMIM ends.
+    pub fn is_migrating(&self) -> bool {
+        let active =
+            |migration: &Migration| !migration.is_finished() && migration.held_up.is_none();
+        self.migrations.values().any(|migration| active(migration))
+            && self
+                .vmi
+                .as_ref()
+                .is_some_and(|vmi| self.target_host() != Some(Symbol::of(&vmi.state.host)))
+    }
+
     pub fn identity(&self) -> Option<&Identity> {
         (self.vmi.as_ref().map(|vmi| &vmi.identity)).or(self.vm.as_ref().map(|vm| &vm.identity))
     }
 
+    /// Would it come back if it had to leave `host`?
+    pub fn check(
+        &self,
+        key: &Key,
+        host: &str,
+        room: Option<Room>,
+        hosts: Option<&Hosts>,
+        storage: &impl Storage,
+    ) -> WayBack {
+        let Some(vm) = self.vm.as_deref() else {
+            return WayBack {
+                room,
+                ..WayBack::default()
+            };
+        };
+        let subject = Subject {
+            key,
+            vm,
+            vmi: self.vmi.as_deref(),
+            pods: &self.pods,
+            host,
+            room,
+        };
+        preflight::check(&subject, hosts, storage)
+    }
+
     /// What the decider is told; `None` when neither the VM nor the VMI exists.
-    pub fn describe(&self, key: &Key, external_by_default: bool) -> Option<v1::Vm> {
+    pub fn describe(&self, key: &Key, kubevirt: Option<&KubeVirt>) -> Option<v1::Vm> {
+        let external_by_default = kubevirt.is_some_and(|it| it.external_by_default);
+        let timeout = kubevirt.and_then(|it| it.completion_timeout_per_gib);
         let (identity, vmi) = (self.identity()?, self.vmi.as_deref());
         let owner = match owner(self.vm.as_deref(), vmi) {
             Owner::Active if !self.stopped => v1::Owner::Active,
@@ -96,14 +168,17 @@ impl Entry {
             hostname: identity.hostname(key),
             capk_machine: identity.capk_machine.clone(),
             owner: owner.into(),
-            vmi: vmi.map(|vmi| vmi.state.clone()),
+            vmi: vmi.map(|vmi| vmi.describe(&self.pods, timeout)),
             migrations: self
                 .migrations
                 .iter()
-                .map(|(name, m)| m.describe(name, vmi))
+                .map(|(name, m)| m.describe(name, vmi, &self.pods))
                 .collect(),
             way_back: self.preflight.as_deref().cloned(),
-            ..Default::default()
+            firmware_uuid: (vmi.map(|vmi| &vmi.firmware_uuid))
+                .or(self.vm.as_ref().map(|vm| &vm.firmware_uuid))
+                .cloned()
+                .unwrap_or_default(),
         })
     }
 }

@@ -1,30 +1,44 @@
 //! What the actuator sees: changes go in, and what the decider has yet to be sent comes out.
 //!
 //! A change to a VM costs the same whatever the size of the fleet. A change to a host or a disk
-//! looks only at the VMs that are being evacuated.
+//! looks only at the VMs that are being evacuated, and so does a change to a pod, at intervals.
 
 mod coverage;
 mod entry;
+mod reservations;
+mod room;
 mod storage;
 
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Instant,
 };
 
 use decant_proto::v1::{self, InfraCluster, InfraUpdate, WayBack};
 use decant_runtime::k8s::Key;
 
-pub use self::entry::{Entry, key, name, owner};
-use self::{coverage::Coverage, storage::Stores};
+use self::{coverage::Coverage, reservations::Reservations, room::Rooms, storage::Stores};
+pub use self::{
+    entry::{Entry, key, name, owner},
+    reservations::{Admission, Departure},
+};
 use crate::{
     feed::{Change, Source},
-    objects::{Host, KubeVirt, Migration},
-    preflight::{self, Hosts, Subject},
+    objects::{Host, KubeVirt, Migration, Vm},
+    preflight::Hosts,
 };
 
 /// Keeps a part of a snapshot near 100 KiB, so that the fleet is never held twice.
 const VMS_PER_PART: usize = 500;
+/// Karpenter, before and from 1.0, and the cluster autoscaler drain under these and never cordon.
+const DRAIN_TAINTS: [&str; 3] = [
+    "karpenter.sh/disruption",
+    "karpenter.sh/disrupted",
+    "ToBeDeletedByClusterAutoscaler",
+];
+/// Unless KubeVirt's CR names another.
+const KUBEVIRT_DRAIN_TAINT: &str = "kubevirt.io/drain";
 
 /// How many migrations KubeVirt runs at once.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +68,8 @@ pub struct View {
     coverage: Coverage,
     partial: Option<String>,
     flags: Limits,
+    /// Those of the flag.
+    drain_taints: Vec<String>,
     kubevirt: Option<KubeVirt>,
     cluster: InfraCluster,
     hosts: Arc<Hosts>,
@@ -65,18 +81,23 @@ pub struct View {
     commanded: HashMap<Key, String>,
     /// The VMs whose preflight is kept current.
     checked: HashSet<Key>,
+    rooms: Rooms,
+    reservations: Reservations,
+    /// The VMs that may have changed since the last delta, as they were then.
+    touched: HashMap<Key, Option<v1::Vm>>,
     update: InfraUpdate,
     /// So much has changed, or the session is so new, that the decider needs the whole view.
     needs_snapshot: bool,
 }
 
 impl View {
-    pub fn new(sources: Vec<Source>, flags: Limits) -> Self {
+    pub fn new(sources: Vec<Source>, flags: Limits, drain_taints: Vec<String>) -> Self {
         let coverage = Coverage::new(sources);
         let mut view = Self {
             partial: coverage.partial(),
             coverage,
             flags,
+            drain_taints,
             kubevirt: None,
             cluster: InfraCluster::default(),
             hosts: Arc::default(),
@@ -85,6 +106,9 @@ impl View {
             stores: Stores::default(),
             commanded: HashMap::new(),
             checked: HashSet::new(),
+            rooms: Rooms::default(),
+            reservations: Reservations::default(),
+            touched: HashMap::new(),
             update: InfraUpdate::default(),
             needs_snapshot: true,
         };
@@ -96,17 +120,21 @@ impl View {
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::Vmi(key, vmi) => self.edit(&key, |entry| entry.set_vmi(vmi)),
-            Change::Vm(key, vm) => self.edit(&key, |entry| entry.set_vm(vm)),
+            Change::Vm(key, vm) => self.set_vm(&key, vm),
             Change::Migration(key, migration) => self.set_migration(key, migration),
             Change::Host(key, host) => self.set_host(key.name, host),
-            Change::KubeVirt(kubevirt) => {
-                let before = self.external_by_default();
-                self.kubevirt = kubevirt;
-                self.refresh_cluster();
-                if before != self.external_by_default() {
-                    self.needs_snapshot = true;
-                    self.recheck(self.entries.keys().cloned().collect());
-                }
+            Change::KubeVirt(kubevirt) => self.set_kubevirt(kubevirt),
+            Change::Pod(key, pod) => self.set_pod(&key, pod),
+            Change::Namespace(key, namespace) => {
+                match namespace {
+                    Some(it) => self
+                        .rooms
+                        .pods
+                        .namespaces
+                        .insert(key.name, it.metadata.labels),
+                    None => self.rooms.pods.namespaces.remove(&key.name),
+                };
+                self.rooms.version += 1;
             }
             Change::Claim(key, new) => self.store(key, new, |stores| &mut stores.claims),
             Change::DataVolume(key, new) => self.store(key, new, |stores| &mut stores.data_volumes),
@@ -119,6 +147,7 @@ impl View {
                 self.needs_snapshot |=
                     partial != self.partial || had_hosts != self.coverage.has_hosts();
                 self.partial = partial;
+                self.rooms.reset();
                 self.refresh_cluster();
                 self.recheck(self.checked.iter().cloned().collect());
             }
@@ -128,7 +157,7 @@ impl View {
     /// Says which host a VM's command names, or that it has no command.
     pub fn set_commanded(&mut self, key: &Key, host: Option<String>) {
         put(&mut self.commanded, key, host);
-        self.edit(key, |_| {});
+        self.recheck(vec![key.clone()]);
     }
 
     pub fn clear_commands(&mut self) {
@@ -137,6 +166,19 @@ impl View {
     }
 
     pub fn take_delta(&mut self) -> Option<Delta> {
+        self.expire_reservations(Instant::now());
+        self.refresh_room();
+        for (key, before) in std::mem::take(&mut self.touched) {
+            let preflight = self.preflight(&key);
+            if let Some(entry) = self.entries.get_mut(&key) {
+                entry.preflight = preflight;
+            }
+            match self.describe(&key) {
+                after if after == before => {}
+                Some(vm) => self.update.vms.push(vm),
+                None => self.update.removed_vms.push(name(&key)),
+            }
+        }
         let update = std::mem::take(&mut self.update);
         if std::mem::take(&mut self.needs_snapshot) {
             return Some(self.partial.clone().map_or(Delta::Snapshot, Delta::Partial));
@@ -197,13 +239,7 @@ impl View {
 
     pub fn describe_hosts(&self) -> Vec<v1::Host> {
         let hosts = self.hosts().into_iter().flat_map(|hosts| hosts.iter());
-        hosts
-            .map(|(name, host)| v1::Host {
-                name: name.clone(),
-                cordoned: host.cordoned,
-                ..Default::default()
-            })
-            .collect()
+        hosts.map(|(_, host)| describe_host(host)).collect()
     }
 
     pub fn describe_vms(
@@ -212,7 +248,7 @@ impl View {
     ) -> impl Iterator<Item = v1::Vm> {
         (self.entries.iter())
             .filter(move |(key, entry)| wanted(key, entry))
-            .filter_map(|(key, entry)| entry.describe(key, self.external_by_default()))
+            .filter_map(|(key, entry)| entry.describe(key, self.kubevirt.as_ref()))
     }
 
     fn external_by_default(&self) -> bool {
@@ -238,56 +274,122 @@ impl View {
         }
     }
 
-    /// Changes one entry, brings its preflight up to date, and adds any difference to the update.
+    /// Changes one entry.
     fn edit(&mut self, key: &Key, change: impl FnOnce(&mut Entry)) {
-        let (external, complete) = (self.external_by_default(), self.partial.is_none());
-        let describe = |entry: &Entry| complete.then(|| entry.describe(key, external)).flatten();
-        let (owned, mut entry) = self
-            .entries
-            .remove_entry(key)
-            .unwrap_or_else(|| (key.clone(), Entry::default()));
-        let before = describe(&entry);
-        change(&mut entry);
-        self.check(key, &mut entry);
-        match describe(&entry) {
-            after if after == before => {}
-            Some(vm) => self.update.vms.push(vm),
-            None => self.update.removed_vms.push(name(key)),
+        self.touch(key);
+        let entry = self.entries.entry(key.clone()).or_default();
+        change(entry);
+        let moves = entry.is_marked() || entry.is_migrating();
+        if entry.is_empty() {
+            self.entries.remove(key);
         }
-        if !entry.is_empty() {
-            self.entries.insert(owned, entry);
+        let rooms = &mut self.rooms;
+        if moves {
+            rooms.version += 1;
+            rooms.movers.entry(key.clone()).or_insert(rooms.version);
+        } else if rooms.movers.remove(key).is_some() {
+            rooms.version += 1;
+        }
+        self.track(key);
+    }
+
+    /// Notes what the decider knows of a VM, to be compared with what holds at the next delta.
+    fn touch(&mut self, key: &Key) {
+        if !self.touched.contains_key(key) {
+            self.touched.insert(key.clone(), self.describe(key));
         }
     }
 
-    fn check(&mut self, key: &Key, entry: &mut Entry) {
-        let vmi = entry.vmi.as_deref();
-        let own_host = vmi.map(|vmi| &vmi.state.host);
-        let host = match self.commanded.get(key) {
-            Some(host) if !entry.is_marked() => Some(host),
-            _ => own_host.filter(|_| entry.is_marked()),
-        };
-        let ours = || entry.identity()?.guest(key, self.external_by_default());
-        let Some(host) = host.filter(|_| ours().is_some()) else {
+    fn describe(&self, key: &Key) -> Option<v1::Vm> {
+        if self.partial.is_some() {
+            return None;
+        }
+        self.entries.get(key)?.describe(key, self.kubevirt.as_ref())
+    }
+
+    fn track(&mut self, key: &Key) {
+        if self.host_to_leave(key).is_some() {
+            self.checked.insert(key.clone());
+        } else {
             self.checked.remove(key);
-            entry.preflight = None;
-            return;
-        };
-        self.checked.insert(key.clone());
-        let preflight = match entry.vm.as_deref() {
-            // A failed watch would make every disk look unknown, and so hide a problem already found.
-            Some(vm) if !vm.disks.is_empty() && !self.coverage.has_storage() => return,
-            Some(vm) => {
-                let subject = Subject { key, vm, vmi, host };
-                preflight::check(&subject, self.hosts().map(Arc::as_ref), self)
-            }
-            None => WayBack::default(),
-        };
-        entry.preflight = Some(Box::new(preflight));
+        }
+        self.follow_departure(key);
     }
 
     fn recheck(&mut self, keys: Vec<Key>) {
         for key in keys {
-            self.edit(&key, |_| {});
+            self.touch(&key);
+            self.track(&key);
+        }
+    }
+
+    /// `None` for a VM that needs no preflight.
+    fn host_to_leave(&self, key: &Key) -> Option<&String> {
+        let entry = self.entries.get(key)?;
+        let host = match &entry.vmi {
+            Some(vmi) if entry.is_marked() => &vmi.state.host,
+            _ => self.commanded.get(key)?,
+        };
+        entry
+            .identity()?
+            .guest(key, self.external_by_default())
+            .map(|_| host)
+    }
+
+    fn preflight(&self, key: &Key) -> Option<Box<WayBack>> {
+        let (entry, host) = (self.entries.get(key)?, self.host_to_leave(key)?);
+        let has_disks = entry.vm.as_ref().is_some_and(|vm| !vm.disks.is_empty());
+        let room = match self.room(key, entry) {
+            Ok(room) if !has_disks || self.coverage.has_storage() => room,
+            // During a passing gap all would look unknown, which would hide a problem already found.
+            _ => return entry.preflight.clone(),
+        };
+        Some(Box::new(entry.check(
+            key,
+            host,
+            room,
+            self.hosts().map(Arc::as_ref),
+            self,
+        )))
+    }
+
+    fn set_vm(&mut self, key: &Key, vm: Option<Box<Vm>>) {
+        let is_new =
+            self.partial.is_none() && self.entries.get(key).is_none_or(|entry| entry.vm.is_none());
+        if is_new && let Some(vm) = &vm {
+            self.inherit_reservation(key, vm.identity.guest(key, self.external_by_default()));
+        }
+        self.edit(key, |entry| entry.set_vm(vm));
+    }
+
+    fn set_kubevirt(&mut self, kubevirt: Option<KubeVirt>) {
+        let for_every_vm = |it: &Option<KubeVirt>| {
+            it.as_ref().map_or((false, None), |it| {
+                (it.external_by_default, it.completion_timeout_per_gib)
+            })
+        };
+        let earlier = std::mem::replace(&mut self.kubevirt, kubevirt);
+        self.refresh_cluster();
+        if for_every_vm(&earlier) != for_every_vm(&self.kubevirt) {
+            self.needs_snapshot = true;
+            self.rooms.reset();
+            self.recheck(
+                self.rooms
+                    .movers
+                    .keys()
+                    .chain(self.commanded.keys())
+                    .cloned()
+                    .collect(),
+            );
+        }
+        // It may name another drain taint.
+        for host in self
+            .hosts
+            .clone()
+            .values()
+            .filter(|host| !host.taints.is_empty())
+        {
+            self.set_host(host.name.clone(), Some(Host::clone(host)));
         }
     }
 
@@ -307,30 +409,47 @@ impl View {
         }
     }
 
-    fn set_host(&mut self, name: String, host: Option<Host>) {
-        let earlier = self.hosts.get(&name);
+    fn set_host(&mut self, name: String, mut host: Option<Host>) {
+        if let Some(host) = &mut host {
+            host.drain_taint = self.drain_taint(host);
+        }
+        let earlier = self.hosts.get(&name).map(Arc::as_ref);
         if earlier == host.as_ref() {
             return;
         }
-        let cordoned = host.as_ref().map(|host| host.cordoned);
-        if self.coverage.has_hosts() && earlier.map(|host| host.cordoned) != cordoned {
-            match cordoned {
-                Some(cordoned) => self.update.hosts.push(v1::Host {
-                    name: name.clone(),
-                    cordoned,
-                    ..Default::default()
-                }),
+        let described = host.as_ref().map(describe_host);
+        if self.coverage.has_hosts() && earlier.map(describe_host) != described {
+            match described {
+                Some(described) => self.update.hosts.push(described),
                 None => self.update.removed_hosts.push(name.clone()),
             }
         }
         let hosts = Arc::make_mut(&mut self.hosts);
         match host {
-            Some(host) => hosts.insert(name, host),
+            Some(host) => hosts.insert(name, host.into()),
             None => hosts.remove(&name),
         };
+        self.rooms.version += 1;
         if self.coverage.has_hosts() {
             self.recheck(self.checked.iter().cloned().collect());
         }
+    }
+
+    fn drain_taint(&self, host: &Host) -> Option<String> {
+        let configured = self
+            .kubevirt
+            .as_ref()
+            .and_then(|it| it.drain_taint.as_deref());
+        let drains = |key: &String| {
+            key == configured.unwrap_or(KUBEVIRT_DRAIN_TAINT)
+                || DRAIN_TAINTS.contains(&key.as_str())
+                || self.drain_taints.contains(key)
+        };
+        let taint = host
+            .taints
+            .iter()
+            .find(|taint| taint.is_binding() && drains(&taint.key))?;
+        Some(taint.key.clone())
     }
 
     fn store<T: PartialEq>(
@@ -345,11 +464,25 @@ impl View {
         {
             return;
         }
+        self.rooms.version += 1;
         let concerned = self.checked.iter().filter(|key| {
             let vm = self.entries.get(key).and_then(|entry| entry.vm.as_deref());
             vm.is_some_and(|vm| self.concerns(&object, key, vm))
         });
         self.recheck(concerned.cloned().collect());
+    }
+}
+
+fn describe_host(host: &Host) -> v1::Host {
+    let taint = if host.cordoned {
+        None
+    } else {
+        host.drain_taint.clone()
+    };
+    v1::Host {
+        name: host.name.clone(),
+        cordoned: host.is_drained(),
+        drain_taint: taint.unwrap_or_default(),
     }
 }
 

@@ -131,11 +131,11 @@ fn needed<'a>(
         ],
         "actuator-infra" => {
             let scopes = scopes("--watch-namespace");
-            let hosts = (scopes == [None]).then_some(("hosts", None));
+            let hosts = (scopes == [None]).then_some([("hosts", None), ("room", None)]);
             scopes
                 .into_iter()
                 .flat_map(|scope| [("vms", scope), ("disks", scope)])
-                .chain(hosts)
+                .chain(hosts.into_iter().flatten())
                 .collect()
         }
         "actuator-guest" if args.contains(&"--discover") => scopes("--discover-namespace")

@@ -2,8 +2,10 @@
 decider: https://decant-decider.decant-system.svc:7440
 # This cluster's name, as it was enrolled. Set it.
 infra: extra
-# When empty, the whole cluster. Otherwise nothing cluster-wide is installed, and hosts go unseen.
+# When empty, the whole cluster. Otherwise nothing cluster-wide is installed, and hosts and room go unseen.
 watchNamespaces: []
+# Keys of taints that count as a cordon, besides KubeVirt's, Karpenter's and the cluster autoscaler's.
+drainTaints: []
 
 tls:
   # The Secret decant-tls comes from `decant enrol`, and the actuator saves renewals in it.
@@ -12,7 +14,7 @@ tls:
 
 replicas: 2
 resources:
-  requests: {cpu: 10m, memory: 100Mi}
+  requests: {cpu: 10m, memory: 150Mi}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []

@@ -28,11 +28,13 @@ infra:
   enabled: true
   # The home infra cluster, whose VMs belong to the guests of their own namespace without a grant.
   name: infra
-  # When empty, the whole cluster. Otherwise it gets a Role in each, and cannot see hosts.
+  # When empty, the whole cluster. Otherwise it gets a Role in each, and cannot see hosts or room.
   watchNamespaces: []
+  # Keys of taints that count as a cordon, besides KubeVirt's, Karpenter's and the cluster autoscaler's.
+  drainTaints: []
   replicas: 2
   resources:
-    requests: {cpu: 10m, memory: 100Mi}
+    requests: {cpu: 10m, memory: 150Mi}
   priorityClassName: ""
   nodeSelector: {}
   tolerations: []

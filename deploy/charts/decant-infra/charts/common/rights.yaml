@@ -119,6 +119,14 @@ hosts:
       resources: [kubevirts]
       verbs: [list, watch]
 
+# The infra actuator, when it watches the whole cluster. Pod affinity can select namespaces by label.
+room:
+  without: a VM is taken down with no check that another host has room for it
+  rules:
+    - apiGroups: [""]
+      resources: [pods, namespaces]
+      verbs: [list, watch]
+
 # The guest actuator with --discover, in the namespaces that hold the guests' kubeconfigs.
 discover:
   rules:

@@ -192,7 +192,7 @@ impl Sim {
         let in_doubt = self.state(vm).memory.in_doubt_until > self.agenda.now;
         let vmi = read_afresh(&self.world, vm);
         Decision::Report(
-            match guards::before_confirming(target(command), vmi, in_doubt) {
+            match guards::before_confirming(target(command), vmi, in_doubt, guards::Room::Enough) {
                 Ok(()) => Outcome::Done,
                 Err(Objection::DeleteInDoubt) => Outcome::Retrying,
                 Err(_) => Outcome::Refused,
@@ -227,6 +227,8 @@ impl Sim {
     fn delete(&self, vm: usize, command: &VmCommand, forced: bool) -> Decision {
         let it = &self.world.vms[vm];
         let preflight = guards::Preflight {
+            cannot_start: None,
+            room: guards::Room::Enough,
             owner: match it.run {
                 Run::Bare => guards::Owner::None,
                 _ if it.is_wanted() => guards::Owner::Active,

@@ -6,7 +6,10 @@
 {{- range $namespaces }}
 {{- $args = append $args (printf "--watch-namespace=%s" .) }}
 {{- end }}
-{{- $sets := ternary (list "vms" "disks" "hosts") (list "vms" "disks") (empty $namespaces) }}
+{{- range .values.drainTaints }}
+{{- $args = append $args (printf "--drain-taint=%s" .) }}
+{{- end }}
+{{- $sets := ternary (list "vms" "disks" "hosts" "room") (list "vms" "disks") (empty $namespaces) }}
 {{- include "decant.workload" (merge (dict "values" .values "port" 7442 "args" $args "tlsSecret" .tlsSecret) $component) }}
 {{- include "decant.rights" (merge (dict "sets" $sets "namespaces" $namespaces) $component) }}
 {{- end }}

@@ -1,3 +1,5 @@
+mod room;
+
 use decant_proto::v1::Owner;
 use decant_runtime::k8s::Gap;
 use serde_json::{Value, json};
@@ -5,7 +7,10 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     feed::Kind,
-    objects::fixtures::{decode, host, key, migration, vm, vm_with, vmi},
+    objects::{
+        Symbol,
+        fixtures::{decode, host, key, migration, vm, vm_with, vmi},
+    },
 };
 
 fn source(kind: Kind) -> Source {
@@ -20,7 +25,8 @@ impl View {
     pub fn complete() -> Self {
         use Kind::*;
         let sources = [
-            Vmi, Vm, Migration, Host, KubeVirt, Claim, DataVolume, DataSource, Volume,
+            Vmi, Vm, Migration, Host, KubeVirt, Claim, DataVolume, DataSource, Volume, Pod,
+            Namespace,
         ]
         .map(source);
         let mut view = Self::new(
@@ -29,6 +35,7 @@ impl View {
                 per_cluster: 9,
                 per_host: 3,
             },
+            vec!["by-flag".into()],
         );
         for source in sources {
             view.apply(Change::Source(source, None));
@@ -64,7 +71,7 @@ fn set_host(name: &str, change: Value) -> Change {
             name: name.into(),
             ..Key::default()
         },
-        Some(host(name, change).1),
+        Some(Host::clone(&host(name, change).1)),
     )
 }
 
@@ -230,7 +237,7 @@ fn the_preflight_follows_hosts_and_disks_and_waits_for_a_failed_read() {
         preflight(Change::Claim(key("root"), Some(decode(json!({}))))).disk_problems,
         []
     );
-    assert_eq!(preflight(set_host("h2", json!({}))), WayBack::default());
+    assert_eq!(preflight(set_host("h2", json!({}))).no_other_host, "");
 }
 
 #[test]
