@@ -202,6 +202,8 @@ fn guard(command: &VmCommand, vm: &Vm) -> Result<(), guards::Objection> {
         disk_problem: problems
             .find(|it| it.on_restart && !it.plan_only)
             .map(|it| it.message.as_str()),
+        cannot_start: None,
+        room: guards::Room::Enough,
     };
     match command.intent {
         VmIntent::Restart { forced }
@@ -209,7 +211,7 @@ fn guard(command: &VmCommand, vm: &Vm) -> Result<(), guards::Objection> {
         {
             guards::before_deleting(target, vmi, preflight, forced)
         }
-        VmIntent::Confirm => guards::before_confirming(target, vmi, false),
+        VmIntent::Confirm => guards::before_confirming(target, vmi, false, preflight.room),
         _ => Ok(()),
     }
 }
