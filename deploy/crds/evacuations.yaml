@@ -90,12 +90,14 @@ spec:
                 - namespace
                 - uid
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
             required:
             - guest
             - host
             - infra
             - vmi
             type: object
+            x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-validations:
             - message: an Evacuation's spec cannot be changed
               rule: self == oldSelf
@@ -141,6 +143,7 @@ spec:
                           nullable: true
                           type: string
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     type: array
                   lost:
                     items:
@@ -152,6 +155,7 @@ spec:
                           default: ""
                           type: string
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     type: array
                   podsDone:
                     default: 0
@@ -175,6 +179,7 @@ spec:
                     minimum: 0.0
                     type: integer
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               earliestStart:
                 description: The earliest time that the notice period, schedules and freezes allow the drain.
                 format: date-time
@@ -212,6 +217,7 @@ spec:
                 - cause
                 - message
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               finishedAt:
                 format: date-time
                 nullable: true
@@ -258,6 +264,7 @@ spec:
                   - phase
                   - reason
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               hostCordoned:
                 description: The host has been seen cordoned, so uncordoning it calls the evacuation off.
@@ -290,6 +297,7 @@ spec:
                 required:
                 - mark
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               message:
                 default: ""
                 type: string
@@ -321,6 +329,7 @@ spec:
                 required:
                 - name
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               orders:
                 description: What operators have asked for.
                 items:
@@ -349,6 +358,7 @@ spec:
                   - by
                   - reason
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               phase:
                 enum:
@@ -429,12 +439,14 @@ spec:
                     - newerThan
                     - pool
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   steadySince:
                     description: Since when it has been back without a break.
                     format: date-time
                     nullable: true
                     type: string
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               restartBy:
                 description: The latest time of the restart, as the tenant is told it.
                 format: date-time
@@ -458,8 +470,10 @@ spec:
                 description: CAPK had begun this eviction, and its annotations have been read.
                 type: boolean
               version:
-                description: The version of this format. A decider leaves a status of a higher one alone. Absent means 1.
-                format: uint32
+                description: >-
+                  The version of this format. A decider leaves a status of a higher one alone.
+                  Absent means 1.
+                format: int32
                 minimum: 0.0
                 type: integer
               warning:
@@ -470,6 +484,7 @@ spec:
             - phaseSince
             - startedAt
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: Evacuation

@@ -15,6 +15,8 @@ mod environment;
 mod faults;
 mod fleet;
 mod identities;
+mod later;
+mod limits;
 mod links;
 mod marks;
 mod migration;

@@ -1,18 +1,17 @@
 //! The Diagnose call: the core's findings, and what only the service around it knows.
 
-use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding, InfraCluster};
-use tonic::Status;
+use decant_proto::v1::{DiagnoseResponse, Finding, InfraCluster};
 
-use crate::{leader::Leader, providers::capk::Capk};
+use crate::{leader::Snapshot, providers::capk::Coverage};
 
 /// More than anyone reads. The rest are counted.
 const FINDINGS_PER_CHECK: usize = 100;
 /// The first KubeVirt to have evacuate/cancel.
 const CANCEL_SINCE: (u32, u32) = (1, 7);
 
-pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse, Status> {
+pub fn diagnose(Snapshot { core, roster, .. }: &Snapshot, capk: &Coverage) -> DiagnoseResponse {
     let mut findings = Vec::new();
-    for of_check in leader.core.diagnose().chunk_by(|a, b| a.check == b.check) {
+    for of_check in core.diagnose().chunk_by(|a, b| a.check == b.check) {
         let all = of_check.iter().map(|it| Finding {
             check: format!("{:?}", it.check).to_lowercase(),
             error: it.error,
@@ -22,13 +21,13 @@ pub fn diagnose(leader: &Leader, _: DiagnoseRequest) -> Result<DiagnoseResponse,
         });
         findings.extend(shortened(all.collect()));
     }
-    explain_fences(&mut findings, &leader.capk);
-    for agent in leader.list_agents() {
+    explain_fences(&mut findings, capk);
+    for agent in roster.list(core) {
         if let Some(cluster) = agent.cluster {
             findings.extend(of_kubevirt(&agent.name, cluster));
         }
     }
-    Ok(DiagnoseResponse { findings })
+    DiagnoseResponse { findings }
 }
 
 /// The first findings of one check, errors before warnings, and one that stands for the rest.
@@ -43,21 +42,14 @@ fn shortened(mut findings: Vec<Finding>) -> Vec<Finding> {
 }
 
 /// The core knows that a fence is missing, and the probe knows why.
-fn explain_fences(findings: &mut [Finding], capk: &Capk) {
-    let fences = capk.fences();
+fn explain_fences(findings: &mut [Finding], capk: &Coverage) {
     for finding in findings
         .iter_mut()
         .filter(|finding| finding.check == "fence" && !finding.error)
     {
-        let namespace = finding.subject.split('/').next();
-        let probed = fences
-            .iter()
-            .find(|(name, _)| Some(name.as_str()) == namespace);
-        if let Some(cause) = probed
-            .and_then(|(_, fence)| fence.clone().err())
-            .or_else(|| capk.limitations().pop())
-        {
-            finding.fix = cause;
+        let namespace = finding.subject.split('/').next().unwrap_or_default();
+        if let Some(cause) = capk.unfenced.get(namespace).or(capk.limitation.as_ref()) {
+            finding.fix = cause.clone();
         }
     }
 }

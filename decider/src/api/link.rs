@@ -24,7 +24,8 @@ use crate::{
     flags,
     leader::{
         Leader, Mailbox,
-        agents::{Replica, StreamId, Subject},
+        agents::{Channels, StreamId},
+        roster::{Replica, Subject},
         term_over,
     },
     wire::inbound,
@@ -80,11 +81,10 @@ async fn serve(
         },
         partial: Some(String::new()),
         cluster: None,
-        acts,
-        outbox,
-        end,
     };
-    let Ok(stream) = mailbox.ask(|leader| leader.connect(subject, replica)).await else {
+    let channels = Channels { acts, outbox, end };
+    let connect = |leader: &mut Leader| leader.connect(subject, replica, channels);
+    let Ok(stream) = mailbox.ask(connect).await else {
         return;
     };
     let mut link = Link {
@@ -320,7 +320,7 @@ impl Link {
         }
         let stream = self.stream.clone();
         let job = move |leader: &mut Leader| {
-            if leader.agents.acting(&stream).is_some() {
+            if leader.agents.acts(&stream) {
                 job(leader, &stream);
             }
         };

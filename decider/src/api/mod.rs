@@ -7,26 +7,23 @@ mod orders;
 mod plan;
 mod read;
 
-use std::sync::Arc;
-
 use decant_core::record::OrderKind;
 use decant_proto::v1::{
     agent_service_server::AgentService, decider_service_server::DeciderService, *,
 };
 use futures::stream::BoxStream;
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status, Streaming};
 
 use self::orders::Caller;
 use crate::{
-    leader::{Leader, LeaderHandle},
+    leader::{LeaderHandle, Snapshot, Workers},
     server::Renewer,
 };
 
 type Answer<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
-/// Each plan works on a copy of the core.
+/// Each plan plays a whole drain out on a copy of the core. Further ones wait their turn.
 const PLANS_AT_ONCE: usize = 2;
 
 pub struct AgentApi {
@@ -55,29 +52,25 @@ impl AgentService for AgentApi {
 
 pub struct DeciderApi {
     handle: LeaderHandle,
-    plans: Arc<Semaphore>,
+    plans: Workers,
 }
 
 impl DeciderApi {
     pub fn new(handle: LeaderHandle) -> Self {
         Self {
             handle,
-            plans: Semaphore::new(PLANS_AT_ONCE).into(),
+            plans: Workers::new(PLANS_AT_ONCE),
         }
     }
 
     async fn read<Q: Send + 'static, A: Send + 'static>(
         &self,
         request: Request<Q>,
-        read: fn(&Leader, Q) -> Result<A, Status>,
+        read: fn(&Snapshot, Q) -> Result<A, Status>,
     ) -> Answer<A> {
         let request = request.into_inner();
-        self.handle
-            .mailbox()
-            .await?
-            .ask(move |leader| read(leader, request))
-            .await?
-            .map(Response::new)
+        let answer = self.handle.read(move |snapshot| read(snapshot, request));
+        answer.await.map(Response::new)
     }
 }
 
@@ -103,7 +96,11 @@ impl DeciderService for DeciderApi {
         &self,
         request: Request<WatchEvacuationsRequest>,
     ) -> Answer<Self::WatchEvacuationsStream> {
-        self.read(request, read::watch_evacuations).await
+        let stream = self.handle.read_with(
+            |leader| leader.changes.subscribe(),
+            |snapshot, changes| read::watch_evacuations(snapshot, changes, request.into_inner()),
+        );
+        stream.await.map(Response::new)
     }
 
     async fn list_agents(&self, request: Request<ListAgentsRequest>) -> Answer<ListAgentsResponse> {
@@ -114,13 +111,16 @@ impl DeciderService for DeciderApi {
         self.read(request, read::list_hosts).await
     }
 
-    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Answer<DiagnoseResponse> {
-        self.read(request, diagnose::diagnose).await
+    async fn diagnose(&self, _: Request<DiagnoseRequest>) -> Answer<DiagnoseResponse> {
+        let findings = self.handle.read_with(
+            |leader| leader.capk.coverage(),
+            |snapshot, coverage| Ok(diagnose::diagnose(snapshot, &coverage)),
+        );
+        findings.await.map(Response::new)
     }
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
-        let turn = self.plans.clone().acquire_owned().await;
-        plan::plan(self.handle.mailbox().await?, request.into_inner(), turn)
+        plan::plan(&self.handle, &self.plans, request.into_inner())
             .await
             .map(Response::new)
     }

@@ -1,6 +1,6 @@
 //! From what a person typed to what they meant. A name that fits several things is never guessed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{Core, HostId, InfraName, VmId, record::Record};
 use decant_runtime::text;
@@ -19,6 +19,23 @@ pub fn host(core: &Core, typed: &str) -> Result<HostId, Status> {
             .into_iter()
             .map(|host| (host.to_string(), host)),
     )
+}
+
+/// Like [`host`] for each, without going through all the hosts for each.
+pub fn hosts(core: &Core, typed: &[String]) -> Result<BTreeSet<HostId>, Status> {
+    let all = core.hosts();
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for host in &all {
+        by_name.entry(host.name.as_str()).or_default().push(host);
+    }
+    let find = |typed: &String| {
+        let name = typed.rsplit('/').next().unwrap_or_default();
+        let namesakes = by_name.get(name).into_iter().flatten();
+        let paths = namesakes.map(|&host| (host.to_string(), host.clone()));
+        // The error suggests names from among all the hosts.
+        pick("host", typed, paths).or_else(|_| host(core, typed))
+    };
+    typed.iter().map(find).collect()
 }
 
 pub fn infra(core: &Core, typed: &str) -> Result<InfraName, Status> {

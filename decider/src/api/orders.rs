@@ -52,12 +52,13 @@ impl Caller {
         action: OrderKind,
     ) -> Result<pb::Evacuation, Status> {
         let target = target.to_owned();
+        let id = handle.read(move |it| Ok(names::evacuation(&it.core, &target)?.id.clone()));
+        let id = id.await?;
         let accept = move |leader: &mut Leader| {
-            let record = names::evacuation(&leader.core, &target)?;
-            let (id, before) = (
-                record.id.clone(),
-                outbound::evacuation(&leader.core, record),
-            );
+            let record = leader.core.record(&id).ok_or_else(|| {
+                Status::not_found(format!("evacuation {id} has just been removed"))
+            })?;
+            let before = outbound::evacuation(&leader.core, record);
             let order = self.sign(action, leader.clock.now());
             let (by, reason) = (order.by.clone(), order.reason.clone());
             let action = leader.core.order(&id, order).map_err(|refusal| {
@@ -103,15 +104,12 @@ impl Caller {
         action: OrderKind,
     ) -> Result<(String, pb::Order), Status> {
         let typed = infra.to_owned();
-        let look = move |leader: &mut Leader| {
-            (
-                names::infra(&leader.core, &typed),
-                leader.clock.now(),
-                leader.controls.subscribe(),
-            )
-        };
-        let (infra, now, mut in_force) = handle.mailbox().await?.ask(look).await?;
-        let (infra, order) = (infra?, self.sign(action, now));
+        let look = handle.read_with(
+            |leader| leader.controls.subscribe(),
+            move |it, in_force| Ok((names::infra(&it.core, &typed)?, it.clock.now(), in_force)),
+        );
+        let (infra, now, mut in_force) = look.await?;
+        let order = self.sign(action, now);
         controls::write(handle.client.clone(), &handle.namespace, &infra, &order)
             .await
             .map_err(|error| {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use decant_core::{
-    HostId,
+    Core, HostId,
     plan::{self, PlannedAction},
 };
 use decant_proto::v1::{self as pb, answer, question};
@@ -13,60 +13,48 @@ use tonic::Status;
 
 use super::names;
 use crate::{
-    leader::{Leader, Mailbox, agents::Subject},
+    leader::{LeaderHandle, Mailbox, Snapshot, Workers, roster::Subject},
     wire::{inbound, outbound},
 };
 
+/// The most hosts that one request may name.
+const HOSTS: usize = 1000;
 /// For all questions together, so that guests that do not answer cannot hold a plan up for long.
 const ANSWER_WAIT: Duration = Duration::from_secs(20);
 const QUESTIONS_AT_ONCE: usize = 32;
 const WRONG_ANSWER: &str = "the agent answered another question";
 
-/// `turn` is held until the work has ended, even if the caller leaves before that.
 pub async fn plan(
-    mailbox: Mailbox,
+    handle: &LeaderHandle,
+    planners: &Workers,
     request: pb::PlanRequest,
-    turn: impl Send + 'static,
 ) -> Result<pb::PlanResponse, Status> {
-    if request.hosts.is_empty() {
-        return Err(Status::invalid_argument("name at least one host"));
-    }
-    let look = move |leader: &mut Leader| {
-        let core = &leader.core;
-        let hosts: BTreeSet<_> = request
-            .hosts
-            .iter()
-            .map(|host| names::host(core, host))
-            .collect::<Result<_, _>>()?;
-        if let Some(host) = hosts.iter().find(|host| core.host(host).stale) {
-            return Err(Status::failed_precondition(format!(
-                "the actuator of infra cluster {} is away, so what is on {} is not known",
-                host.infra, host.name
+    match request.hosts.len() {
+        0 => return Err(Status::invalid_argument("name at least one host")),
+        1..=HOSTS => {}
+        count => {
+            return Err(Status::invalid_argument(format!(
+                "a plan may name {HOSTS} hosts at most, and this one names {count}"
             )));
         }
-        let others: Vec<_> = hosts
-            .iter()
-            .flat_map(|host| core.host(host).other_vms)
-            .map(outbound::vm_name)
-            .collect();
+    }
+    let planner = planners.acquire().await?;
+    let look = handle.read(move |Snapshot { core, .. }| {
+        let hosts = names::hosts(core, &request.hosts)?;
+        let others = other_vms(core, &hosts)?;
         Ok((core.subjects(&hosts), others, hosts))
-    };
-    let (subjects, other_vms, hosts) = mailbox.ask(look).await??;
+    });
+    let (subjects, other_vms, hosts) = look.await?;
+    let mailbox = handle.mailbox().await?;
     let until = Instant::now() + ANSWER_WAIT;
     let subjects = stream::iter(subjects)
         .map(|subject| inquire(&mailbox, subject, &hosts, until))
         .buffer_unordered(QUESTIONS_AT_ONCE)
         .collect()
         .await;
-    let (core, now) = mailbox
-        .ask(|leader| (leader.core.clone(), leader.clock.now()))
-        .await?;
-    let plan = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        core.plan(subjects, now)
-    })
-    .await
-    .map_err(|error| Status::internal(error.to_string()))?;
+    let Snapshot { core, clock, .. } = mailbox.ask(|leader| leader.snapshot()).await?;
+    let plan = planner.run(move || Ok(core.plan(subjects, clock.now())));
+    let plan = plan.await?;
 
     let longest: Option<Vec<_>> = plan.iter().map(|planned| planned.longest).collect();
     Ok(pb::PlanResponse {
@@ -77,6 +65,22 @@ pub async fn plan(
         vms: plan.into_iter().map(outbound::planned).collect(),
         other_vms,
     })
+}
+
+/// The VMs on `hosts` that are not Decant's. Fails if it is not known what is on one.
+fn other_vms(core: &Core, hosts: &BTreeSet<HostId>) -> Result<Vec<pb::VmName>, Status> {
+    let mut others = Vec::new();
+    for id in hosts {
+        let host = core.host(id);
+        if host.stale {
+            return Err(Status::failed_precondition(format!(
+                "the actuator of infra cluster {} is away, so what is on {} is not known",
+                id.infra, id.name
+            )));
+        }
+        others.extend(host.other_vms.into_iter().map(outbound::vm_name));
+    }
+    Ok(others)
 }
 
 async fn inquire(

@@ -1,17 +1,20 @@
 //! The calls that only look.
 
+use std::sync::Arc;
+
 use decant_core::{Core, HostId, record::Record};
 use decant_proto::{
     timestamp,
     v1::{watch_evacuations_response::Event, *},
 };
 use futures::{StreamExt, future::ready, stream};
+use tokio::sync::broadcast;
 use tokio_stream::wrappers::BroadcastStream;
 use tonic::Status;
 
 use super::{Stream, names};
 use crate::{
-    leader::{Leader, term_over},
+    leader::{Snapshot, term_over},
     wire::outbound,
 };
 
@@ -77,7 +80,7 @@ impl Selection {
 }
 
 pub fn list_evacuations(
-    leader: &Leader,
+    snapshot: &Snapshot,
     request: ListEvacuationsRequest,
 ) -> Result<ListEvacuationsResponse, Status> {
     let token = &request.page_token;
@@ -96,11 +99,11 @@ pub fn list_evacuations(
         PAGE_SIZE.min(request.page_size as usize)
     };
     let mut page = ListEvacuationsResponse {
-        now: Some(timestamp(leader.clock.now())),
+        now: Some(timestamp(snapshot.clock.now())),
         ..Default::default()
     };
     let (mut bytes, mut last) = (0, String::new());
-    let records = Selection::new(&leader.core, request.filter)?.records(&leader.core);
+    let records = Selection::new(&snapshot.core, request.filter)?.records(&snapshot.core);
     for (token, record) in records
         .into_iter()
         .filter(|(token, _)| *token > request.page_token)
@@ -109,7 +112,7 @@ pub fn list_evacuations(
             page.next_page_token = last;
             break;
         }
-        let evacuation = outbound::evacuation(&leader.core, record);
+        let evacuation = outbound::evacuation(&snapshot.core, record);
         (bytes, last) = (bytes + prost::Message::encoded_len(&evacuation), token);
         page.evacuations.push(evacuation);
     }
@@ -117,28 +120,30 @@ pub fn list_evacuations(
 }
 
 pub fn get_evacuation(
-    leader: &Leader,
+    snapshot: &Snapshot,
     request: GetEvacuationRequest,
 ) -> Result<GetEvacuationResponse, Status> {
-    let record = names::evacuation(&leader.core, &request.target)?;
+    let record = names::evacuation(&snapshot.core, &request.target)?;
     Ok(GetEvacuationResponse {
-        evacuation: Some(outbound::evacuation(&leader.core, record)),
-        now: Some(timestamp(leader.clock.now())),
+        evacuation: Some(outbound::evacuation(&snapshot.core, record)),
+        now: Some(timestamp(snapshot.clock.now())),
     })
 }
 
+/// `changes` are those since the snapshot.
 pub fn watch_evacuations(
-    leader: &Leader,
+    snapshot: &Snapshot,
+    changes: broadcast::Receiver<Arc<Event>>,
     request: WatchEvacuationsRequest,
 ) -> Result<Stream<WatchEvacuationsResponse>, Status> {
-    let (core, clock) = (&leader.core, leader.clock);
+    let (core, clock) = (&snapshot.core, snapshot.clock);
     let selection = Selection::new(core, request.filter)?;
     let present: Vec<_> = selection
         .records(core)
         .into_iter()
         .map(|(_, record)| Event::Evacuation(outbound::evacuation(core, record)))
         .collect();
-    let changes = BroadcastStream::new(leader.changes.subscribe()).filter_map(move |change| {
+    let changes = BroadcastStream::new(changes).filter_map(move |change| {
         ready(match change.as_deref() {
             Ok(Event::Evacuation(it)) if !selection.covers(&it.infra, &it.host, &it.guest) => None,
             Ok(event) => Some(Ok(event.clone())),
@@ -161,15 +166,21 @@ pub fn watch_evacuations(
         .boxed())
 }
 
-pub fn list_agents(leader: &Leader, _: ListAgentsRequest) -> Result<ListAgentsResponse, Status> {
+pub fn list_agents(
+    snapshot: &Snapshot,
+    _: ListAgentsRequest,
+) -> Result<ListAgentsResponse, Status> {
     Ok(ListAgentsResponse {
-        agents: leader.list_agents(),
-        now: Some(timestamp(leader.clock.now())),
+        agents: snapshot.roster.list(&snapshot.core),
+        now: Some(timestamp(snapshot.clock.now())),
     })
 }
 
-pub fn list_hosts(leader: &Leader, request: ListHostsRequest) -> Result<ListHostsResponse, Status> {
-    let (core, named) = (&leader.core, !request.host.is_empty());
+pub fn list_hosts(
+    snapshot: &Snapshot,
+    request: ListHostsRequest,
+) -> Result<ListHostsResponse, Status> {
+    let (core, named) = (&snapshot.core, !request.host.is_empty());
     let hosts = if named {
         [names::host(core, &request.host)?].into()
     } else {
@@ -216,6 +227,6 @@ pub fn list_hosts(leader: &Leader, request: ListHostsRequest) -> Result<ListHost
     });
     Ok(ListHostsResponse {
         hosts: hosts.collect(),
-        now: Some(timestamp(leader.clock.now())),
+        now: Some(timestamp(snapshot.clock.now())),
     })
 }

@@ -1,61 +1,21 @@
-//! The agents that are connected. Of several replicas for one subject, the first acts.
+//! The streams of the agents that are connected: who acts, and sending to them.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
-use decant_core::{GuestId, InfraName, Input};
 use decant_proto::{
     timestamp,
     v1::{self as pb, link_response::Message},
 };
-use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
-use super::Leader;
-use crate::wire::outbound;
+use super::{
+    Leader,
+    roster::{Connected, Replica, Roster, Subject},
+};
 
-/// What an agent speaks for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
-    Infra(InfraName),
-    Guest(GuestId),
-}
-
-impl Subject {
-    pub fn lost(&self) -> Input {
-        match self {
-            Self::Infra(infra) => Input::InfraLost(infra.clone()),
-            Self::Guest(guest) => Input::GuestLost(guest.clone()),
-        }
-    }
-
-    pub fn kind(&self) -> pb::AgentKind {
-        match self {
-            Self::Infra(_) => pb::AgentKind::Infra,
-            Self::Guest(_) => pb::AgentKind::Guest,
-        }
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Infra(infra) => infra.fmt(f),
-            Self::Guest(guest) => guest.fmt(f),
-        }
-    }
-}
-
-/// One open stream.
-pub struct Replica {
-    pub name: String,
-    pub version: String,
-    /// 0 if the agent did not say.
-    pub process: u64,
-    pub certificate_expiry: Option<Timestamp>,
-    /// Why its view is incomplete; `None` once it is complete.
-    pub partial: Option<String>,
-    pub cluster: Option<pb::InfraCluster>,
+/// The leader's ends of one open stream.
+pub struct Channels {
     /// Tells the stream's reader when this replica acts and, by closing, that it is disconnected.
     pub acts: watch::Sender<bool>,
     pub outbox: mpsc::Sender<pb::LinkResponse>,
@@ -70,27 +30,29 @@ pub struct StreamId {
     number: u64,
 }
 
-/// A replica with the time it connected, or the lack of one.
-type State<'a> = (Subject, pb::AgentState, Option<(Timestamp, &'a Replica)>);
-
 #[derive(Default)]
 pub struct Agents {
-    streams: BTreeMap<Subject, Vec<(u64, Timestamp, Replica)>>,
+    pub roster: Roster,
+    /// By the number of the stream.
+    channels: BTreeMap<u64, Channels>,
     questions: BTreeMap<u64, (Subject, oneshot::Sender<pb::answer::Result>)>,
     counter: u64,
 }
 
 impl Agents {
+    pub fn acts(&self, stream: &StreamId) -> bool {
+        let first = self.roster.replicas(&stream.subject).first();
+        first.is_some_and(|first| first.number == stream.number)
+    }
+
     /// The replica in `stream`, if it is the one that acts.
     pub fn acting(&mut self, stream: &StreamId) -> Option<&mut Replica> {
-        let (number, _, replica) = self.streams.get_mut(&stream.subject)?.first_mut()?;
-        (*number == stream.number).then_some(replica)
+        let first = self.roster.0.get_mut(&stream.subject)?.first_mut()?;
+        (first.number == stream.number).then_some(&mut first.replica)
     }
 
     pub fn has_standby(&self, subject: &Subject) -> bool {
-        self.streams
-            .get(subject)
-            .is_some_and(|replicas| replicas.len() > 1)
+        self.roster.replicas(subject).len() > 1
     }
 
     /// Takes an answer, from the agent that was asked alone.
@@ -106,90 +68,74 @@ impl Agents {
         }
     }
 
-    /// Every replica, and every subject that the core needs and that has none.
-    pub fn states(&self, core: &decant_core::Core) -> Vec<State<'_>> {
-        let needed = core
-            .infras()
-            .into_iter()
-            .cloned()
-            .map(Subject::Infra)
-            .chain(core.guests().cloned().map(Subject::Guest));
-        let away = needed
-            .filter(|subject| !self.streams.contains_key(subject))
-            .map(|subject| (subject, pb::AgentState::Away, None));
-        let connected = self.streams.iter().flat_map(|(subject, replicas)| {
-            replicas
-                .iter()
-                .enumerate()
-                .map(|(place, (_, since, replica))| {
-                    let state = match (place, &replica.partial) {
-                        (0, None) => pb::AgentState::Synced,
-                        (0, Some(_)) => pb::AgentState::Partial,
-                        _ => pb::AgentState::Standby,
-                    };
-                    (subject.clone(), state, Some((*since, replica)))
-                })
-        });
-        let mut states: Vec<_> = connected.chain(away).collect();
-        states.sort_by(|a, b| a.0.cmp(&b.0));
-        states
+    /// The stream that acts for `subject`.
+    fn first(&self, subject: &Subject) -> Option<(u64, &Channels)> {
+        let number = self.roster.replicas(subject).first()?.number;
+        Some((number, self.channels.get(&number)?))
+    }
+
+    /// Returns the stream's replica and its place in the line, unless it is gone already.
+    fn remove(&mut self, stream: &StreamId) -> Option<(usize, Replica, Channels)> {
+        let channels = self.channels.remove(&stream.number)?;
+        let replicas = self.roster.0.get_mut(&stream.subject)?;
+        let place = replicas.iter().position(|it| it.number == stream.number)?;
+        let replica = replicas.remove(place).replica;
+        if replicas.is_empty() {
+            self.roster.0.remove(&stream.subject);
+        }
+        Some((place, replica, channels))
     }
 }
 
 impl Leader {
-    pub fn connect(&mut self, subject: Subject, replica: Replica) -> StreamId {
-        let mut connected = self.agents.streams.get(&subject).into_iter().flatten();
-        if let Some((number, ..)) =
-            connected.find(|(.., old)| old.process == replica.process && old.process != 0)
+    pub fn connect(&mut self, subject: Subject, replica: Replica, channels: Channels) -> StreamId {
+        let stream = |number| StreamId {
+            subject: subject.clone(),
+            number,
+        };
+        let mut connected = self.agents.roster.replicas(&subject).iter();
+        if replica.process != 0
+            && let Some(old) = connected.find(|old| old.replica.process == replica.process)
         {
-            let old = StreamId {
-                subject: subject.clone(),
-                number: *number,
-            };
-            self.disconnect(&old, Status::aborted("the agent has connected anew"));
+            let why = Status::aborted("the agent has connected anew");
+            self.disconnect(&stream(old.number), why);
         }
         self.agents.counter += 1;
-        let stream = StreamId {
-            subject: subject.clone(),
-            number: self.agents.counter,
-        };
-        let acts = !self.agents.streams.contains_key(&subject);
+        let number = self.agents.counter;
+        let acts = self.agents.first(&subject).is_none();
         tracing::info!(%subject, replica = replica.name, acts, "an agent has connected");
-        replica.acts.send_replace(acts);
+        channels.acts.send_replace(acts);
         let greeting = if acts {
             self.welcome()
         } else {
             Message::Standby(pb::Standby {})
         };
-        let _ = replica.outbox.try_send(self.stamp(greeting));
-        self.agents.streams.entry(subject).or_default().push((
-            stream.number,
-            self.clock.now(),
+        let _ = channels.outbox.try_send(self.stamp(greeting));
+        self.agents.channels.insert(number, channels);
+        let replicas = self.agents.roster.0.entry(subject.clone()).or_default();
+        replicas.push(Connected {
+            number,
+            since: self.clock.now(),
             replica,
-        ));
-        stream
+        });
+        stream(number)
     }
 
     /// Ends a stream, unless it has ended. If its replica acted, the next one does now.
-    pub fn disconnect(&mut self, StreamId { subject, number }: &StreamId, why: Status) {
-        let Some(replicas) = self.agents.streams.get_mut(subject) else {
+    pub fn disconnect(&mut self, stream: &StreamId, why: Status) {
+        let Some((place, replica, channels)) = self.agents.remove(stream) else {
             return;
         };
-        let Some(place) = replicas
-            .iter()
-            .position(|(connected, ..)| connected == number)
-        else {
-            return;
-        };
-        let (.., replica) = replicas.remove(place);
-        if let Some((.., first)) = replicas.first() {
-            first.acts.send_replace(true);
-        } else {
-            self.agents.streams.remove(subject);
-        }
+        let subject = &stream.subject;
         tracing::info!(%subject, replica = replica.name, cause = why.message(), "an agent has left");
-        let _ = replica.end.send(why);
+        let _ = channels.end.send(why);
         if place == 0 {
+            if let Some((_, next)) = self.agents.first(subject) {
+                next.acts.send_replace(true);
+            }
+            self.agents
+                .questions
+                .retain(|_, (asked, _)| asked != subject);
             self.apply(subject.lost());
             self.send(subject, self.welcome());
         }
@@ -197,20 +143,15 @@ impl Leader {
 
     /// Sends to the replica that acts, if there is one and this is still the leader.
     pub(super) fn send(&mut self, subject: &Subject, message: Message) {
-        let Some((number, _, replica)) = self
-            .agents
-            .streams
-            .get(subject)
-            .and_then(|replicas| replicas.first())
-        else {
+        let Some((number, channels)) = self.agents.first(subject) else {
             return;
         };
-        if self.term.still_leader() && replica.outbox.try_send(self.stamp(message)).is_err() {
+        if self.term.still_leader() && channels.outbox.try_send(self.stamp(message)).is_err() {
             // The core sends each command once, so a dropped one would never be carried out.
             // After a new snapshot it sends them all again.
             let stream = StreamId {
                 subject: subject.clone(),
-                number: *number,
+                number,
             };
             self.disconnect(
                 &stream,
@@ -244,7 +185,7 @@ impl Leader {
         self.agents
             .questions
             .retain(|_, (_, waiting)| !waiting.is_closed());
-        if self.agents.streams.contains_key(&subject) {
+        if self.agents.first(&subject).is_some() {
             self.agents.counter += 1;
             let id = self.agents.counter;
             self.send(
@@ -259,56 +200,5 @@ impl Leader {
             self.agents.questions.insert(id, (subject, waiting));
         }
         answer
-    }
-
-    pub fn list_agents(&self) -> Vec<pb::Agent> {
-        let core = &self.core;
-        let agents = self
-            .agents
-            .states(core)
-            .into_iter()
-            .map(|(subject, state, connected)| {
-                let (since, objects, infra) = match &subject {
-                    Subject::Infra(infra) => {
-                        (core.infra_since(infra), core.vm_count(infra), Some(infra))
-                    }
-                    Subject::Guest(guest) => {
-                        (core.guest_since(guest), core.node_count(guest), None)
-                    }
-                };
-                let since = connected
-                    .filter(|_| state == pb::AgentState::Standby)
-                    .map_or(since, |(since, _)| since);
-                let replica = connected.map(|(_, replica)| replica);
-                pb::Agent {
-                    kind: subject.kind().into(),
-                    name: subject.to_string(),
-                    state: state.into(),
-                    since: Some(timestamp(since)),
-                    replica: replica
-                        .map(|replica| replica.name.clone())
-                        .unwrap_or_default(),
-                    version: replica
-                        .map(|replica| replica.version.clone())
-                        .unwrap_or_default(),
-                    message: replica
-                        .and_then(|replica| replica.partial.clone())
-                        .unwrap_or_default(),
-                    objects: if state == pb::AgentState::Standby {
-                        0
-                    } else {
-                        outbound::count(objects)
-                    },
-                    certificate_expiry: replica
-                        .and_then(|replica| replica.certificate_expiry)
-                        .map(timestamp),
-                    cluster: replica.and_then(|replica| replica.cluster.clone()),
-                    pause: infra
-                        .and_then(|infra| core.pause(infra))
-                        .map(outbound::order),
-                    breaker_open: infra.is_some_and(|infra| core.breaker_is_open(infra)),
-                }
-            });
-        agents.collect()
     }
 }

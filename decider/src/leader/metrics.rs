@@ -1,53 +1,18 @@
 //! The decider's metrics. Labels are infra clusters, which the operator names, and closed sets of words.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::fmt;
 
 use decant_core::{
-    Core, Written,
+    Written,
     record::{Phase, Record},
 };
-use decant_proto::v1::{AgentKind, AgentState};
-use jiff::{SignedDuration, Timestamp};
-use prometheus_client::{
-    collector::Collector,
-    encoding::DescriptorEncoder,
-    metrics::{MetricType, counter::Counter, family::Family, histogram::Histogram},
-};
+use jiff::SignedDuration;
+use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
 
-use super::agents::Agents;
+use super::gauges::Gauges;
 
-type Labels = Vec<(&'static str, String)>;
+pub type Labels = Vec<(&'static str, String)>;
 
-const GAUGES: [(&str, &str); 9] = [
-    ("leader", "1 on the replica that leads"),
-    ("evacuations", "Evacuations that have not ended"),
-    (
-        "evacuations_open_ended",
-        "Evacuations that have no deadline or are past it",
-    ),
-    ("evacuations_alerting", "Evacuations that need a person"),
-    (
-        "agents",
-        "Replicas of agents, and agents that are needed and away",
-    ),
-    (
-        "infra_paused",
-        "1 while an operator has paused the infra cluster",
-    ),
-    (
-        "infra_breaker_open",
-        "1 while a run of failed migrations stops fallbacks there",
-    ),
-    ("policies_invalid", "Policies that cannot be read"),
-    (
-        "stray_cordons",
-        "Cordons of Decant's that no evacuation explains",
-    ),
-];
 const SECONDS: [f64; 12] = [
     0.1, 1.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0, 900.0, 1800.0, 7200.0,
 ];
@@ -58,16 +23,10 @@ pub struct Metrics {
     fallbacks: Family<Labels, Counter>,
     writes: Family<Labels, Counter>,
     phases: Family<Labels, Histogram, fn() -> Histogram>,
-    gauges: Gauges,
+    pub gauges: Gauges,
 }
 
-/// Replaced as a whole, so that a scrape never sees half of an update.
-#[derive(Clone, Debug, Default)]
-struct Gauges(Arc<Mutex<Samples>>);
-
-type Samples = BTreeMap<(&'static str, Labels), usize>;
-
-fn labels<const N: usize>(pairs: [(&'static str, &dyn fmt::Display); N]) -> Labels {
+pub fn labels<const N: usize>(pairs: [(&'static str, &dyn fmt::Display); N]) -> Labels {
     pairs.map(|(name, value)| (name, value.to_string())).into()
 }
 
@@ -105,7 +64,6 @@ impl Metrics {
                 .inc_by(0);
         }
         registry.collect(metrics.gauges.clone());
-        metrics.clear_gauges();
         metrics
     }
 
@@ -144,104 +102,5 @@ impl Metrics {
         self.phases
             .get_or_create(&labels([("phase", &phase)]))
             .observe(took.as_secs_f64());
-    }
-
-    /// A follower exports only `leader 0`: gauges left from its last term would keep alerts firing.
-    pub fn clear_gauges(&self) {
-        self.gauges
-            .set(Samples::from([(("leader", Labels::new()), 0)]));
-    }
-
-    pub fn set_gauges(&self, core: &Core, agents: &Agents, now: Timestamp) {
-        let mut samples = Samples::new();
-        let mut add = |name, labels, value| *samples.entry((name, labels)).or_default() += value;
-        add("leader", Labels::new(), 1);
-        for Record { spec, status, .. } in core.active_records() {
-            let by_reason = labels([("infra", &spec.infra), ("reason", &status.reason)]);
-            add(
-                "evacuations",
-                labels([
-                    ("infra", &spec.infra),
-                    ("phase", &status.phase),
-                    ("reason", &status.reason),
-                ]),
-                1,
-            );
-            if status.deadline().is_none_or(|deadline| deadline <= now) {
-                add("evacuations_open_ended", by_reason.clone(), 1);
-            }
-            if status.alert {
-                add("evacuations_alerting", by_reason, 1);
-            }
-        }
-        let states = agents.states(core);
-        for kind in [AgentKind::Infra, AgentKind::Guest] {
-            for state in [
-                AgentState::Synced,
-                AgentState::Partial,
-                AgentState::Standby,
-                AgentState::Away,
-            ] {
-                let count = states
-                    .iter()
-                    .filter(|(subject, is, _)| subject.kind() == kind && *is == state)
-                    .count();
-                let (kind, state) = (
-                    format!("{kind:?}").to_lowercase(),
-                    format!("{state:?}").to_lowercase(),
-                );
-                add(
-                    "agents",
-                    labels([("kind", &kind), ("state", &state)]),
-                    count,
-                );
-            }
-        }
-        for infra in core.infras() {
-            add(
-                "infra_paused",
-                labels([("infra", infra)]),
-                core.pause(infra).is_some().into(),
-            );
-            add(
-                "infra_breaker_open",
-                labels([("infra", infra)]),
-                core.breaker_is_open(infra).into(),
-            );
-        }
-        add(
-            "policies_invalid",
-            Labels::new(),
-            core.policies()
-                .iter()
-                .filter(|policy| !policy.problems.is_empty())
-                .count(),
-        );
-        add("stray_cordons", Labels::new(), core.stray_cordons().count());
-        self.gauges.set(samples);
-    }
-}
-
-impl Gauges {
-    fn set(&self, samples: Samples) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = samples;
-    }
-}
-
-impl Collector for Gauges {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let samples = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        for (name, help) in GAUGES {
-            let mut gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            for ((_, labels), value) in samples.iter().filter(|((of, _), _)| *of == name) {
-                let value = i64::try_from(*value).unwrap_or(i64::MAX);
-                if labels.is_empty() {
-                    gauge.encode_gauge(&value)?
-                } else {
-                    gauge.encode_family(labels)?.encode_gauge(&value)?
-                }
-            }
-        }
-        Ok(())
     }
 }

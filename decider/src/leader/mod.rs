@@ -1,11 +1,15 @@
 //! One term of leadership: a single task owns the core, and everything else sends it jobs.
 //!
 //! After each batch of jobs it reconciles the core, starts the writes and sends the commands. A job
-//! never waits, so no guest, operator or slow API server can hold up another.
+//! never waits, and whatever only reads takes a [`Snapshot`] away with it, so no guest, operator or
+//! slow API server can hold up another.
 
 pub mod agents;
+mod gauges;
 mod metrics;
+pub mod roster;
 mod runner;
+mod snapshot;
 mod telemetry;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -30,17 +34,18 @@ use tokio::{
 };
 use tonic::Status;
 
-pub use self::runner::{LeaderHandle, LeaderRunner};
-use self::{
-    agents::{Agents, Subject},
-    metrics::Metrics,
+use self::{agents::Agents, metrics::Metrics, roster::Subject};
+pub use self::{
+    runner::{LeaderHandle, LeaderRunner},
+    snapshot::{Snapshot, Workers},
 };
 use crate::{
     clock::Clock,
     providers::capk::{self, Capk},
     store::{
         controls::Controls,
-        evacuations::{Evacuations, Object, Version},
+        evacuations::Evacuations,
+        object::{Object, Version},
     },
     wire::outbound,
 };
@@ -92,7 +97,8 @@ pub struct Leader {
     mailbox: Mailbox,
     store: Evacuations,
     versions: BTreeMap<EvacuationId, Version>,
-    /// Paces the answers to failed writes, after which the core writes again.
+    /// The pace of the writes that have failed since the last reconcile, which is when the core
+    /// writes again or gives the record up.
     backoffs: BTreeMap<EvacuationId, Backoff>,
     metrics: Metrics,
     events: Vec<(Subject, pb::VmEvent)>,
@@ -141,8 +147,10 @@ impl Leader {
     fn reconcile(&mut self) -> Option<Instant> {
         self.needs_reconcile = false;
         let output = self.core.reconcile(self.clock.now());
+        let mut backoffs = std::mem::take(&mut self.backoffs);
         for record in output.writes {
-            self.write(record);
+            let backoff = backoffs.remove(&record.id).unwrap_or_default();
+            self.write(record, backoff);
         }
         for dispatch in output.dispatches {
             self.dispatch(dispatch);
@@ -156,46 +164,55 @@ impl Leader {
         output.wake.map(|wake| self.clock.instant(wake))
     }
 
-    fn write(&mut self, record: Record) {
+    fn write(&mut self, record: Record, mut backoff: Backoff) {
         let (id, store, term, mailbox) = (
             record.id.clone(),
             self.store.clone(),
             self.term.clone(),
             self.mailbox.clone(),
         );
-        let version = self.versions.get(&id).copied();
-        let pause = self.backoffs.entry(id.clone()).or_default().delay();
+        let (version, clock) = (self.versions.get(&id).cloned(), self.clock);
         self.tasks.spawn(async move {
-            let result = store.write(record, version, || term.still_leader()).await;
+            let result = store.write(record, version, clock, || term.still_leader()).await;
             if let Err(error) = &result {
                 tracing::warn!(evacuation = %id, error = k8s::describe(error), "cannot store it; nothing new is commanded until that works");
-                tokio::time::sleep(pause).await;
+                backoff.wait().await;
             }
-            let _ = mailbox.send(|leader| leader.written(id, result.ok())).await;
+            let result = result.map_err(|_| backoff);
+            let _ = mailbox.send(|leader| leader.written(id, result)).await;
         });
     }
 
-    fn written(&mut self, id: EvacuationId, result: Option<(Written, Version)>) {
-        let written = result.map_or(Written::Failed, |(written, version)| {
-            self.backoffs.remove(&id);
-            self.note_version(&id, version);
-            written
-        });
+    fn written(&mut self, id: EvacuationId, result: Result<(Written, Version), Backoff>) {
+        let written = match result {
+            Ok((written, version)) => {
+                self.note_version(&id, &version);
+                written
+            }
+            Err(backoff) => {
+                self.backoffs.insert(id.clone(), backoff);
+                Written::Failed
+            }
+        };
         self.metrics.count_write(&written);
         self.apply(Input::Written(id, written));
     }
 
     /// Returns whether `version` is later than the one known.
-    fn note_version(&mut self, id: &EvacuationId, version: Version) -> bool {
+    fn note_version(&mut self, id: &EvacuationId, version: &Version) -> bool {
         let known = self.versions.entry(id.clone()).or_default();
-        version > std::mem::replace(known, version.max(*known))
+        let is_later = version.number > known.number;
+        if is_later {
+            known.clone_from(version);
+        }
+        is_later
     }
 
     fn store_changed(&mut self, event: Event<Object>) {
         match event {
-            Event::Applied(_, object) if self.note_version(object.id(), object.version()) => {
-                let id = object.id().clone();
-                let input = match object.record() {
+            Event::Applied(_, object) if self.note_version(&object.id, &object.version) => {
+                let id = object.id.clone();
+                let input = match object.record(self.clock.now()) {
                     Ok(record) => Input::Record(Box::new(record)),
                     Err(_) => Input::RecordLost(id),
                 };
@@ -246,13 +263,13 @@ impl Leader {
     }
 
     fn remove(&mut self, id: EvacuationId) {
-        let Some(version) = self.versions.get(&id).copied() else {
+        let Some(version) = self.versions.get(&id).filter(|it| !it.newer).cloned() else {
             return;
         };
         let store = self.store.clone();
         self.tasks.spawn(async move {
             let mut backoff = Backoff::default();
-            while let Err(error) = store.delete(&id, version).await {
+            while let Err(error) = store.delete(&id, &version).await {
                 tracing::warn!(evacuation = %id, error = k8s::describe(&error), "cannot remove the finished record");
                 backoff.wait().await;
             }
@@ -319,7 +336,6 @@ impl Leader {
         for (subject, event) in std::mem::take(&mut self.events) {
             self.send(&subject, Message::Event(event));
         }
-        self.metrics
-            .set_gauges(&self.core, &self.agents, self.clock.now());
+        self.metrics.gauges.set(Some(self.snapshot()));
     }
 }

@@ -1,7 +1,12 @@
 //! Runs a leader for each term of the Lease. A term starts from a fresh read of all that is stored,
 //! since another replica may have led in between.
 
-use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use decant_core::{Core, Input, Settings, record::Record};
 use decant_runtime::{
@@ -18,14 +23,15 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{JOBS, Leader, Mailbox, agents::Agents, metrics::Metrics};
+use super::{JOBS, Leader, Mailbox, Snapshot, Workers, agents::Agents, metrics::Metrics};
 use crate::{
     clock::{self, Clock},
     flags::Flags,
     providers::capk::Capk,
     store::{
         controls::{self, Controls},
-        evacuations::{Evacuations, Object},
+        evacuations::Evacuations,
+        object::Object,
         policies::{self, Found},
     },
 };
@@ -34,6 +40,8 @@ use crate::{
 const TERM_WAIT: Duration = Duration::from_secs(10);
 /// How far a watcher may fall behind: a change for each of a few thousand evacuations.
 const CHANGES: usize = 4096;
+/// A read takes milliseconds, so a few threads serve all, and leave the deciding its share of the CPU.
+const READS_AT_ONCE: usize = 2;
 
 pub struct LeaderRunner {
     client: Client,
@@ -42,6 +50,7 @@ pub struct LeaderRunner {
     settings: Settings,
     metrics: Metrics,
     mailbox: watch::Sender<Option<Mailbox>>,
+    readers: Workers,
     /// Evacuations, policies and controls. A follower reads none of them, and is ready.
     conditions: [Condition; 3],
 }
@@ -52,6 +61,7 @@ pub struct LeaderHandle {
     pub client: Client,
     pub namespace: Arc<str>,
     mailbox: watch::Receiver<Option<Mailbox>>,
+    readers: Workers,
 }
 
 impl LeaderHandle {
@@ -62,6 +72,28 @@ impl LeaderHandle {
         open.ok_or_else(|| {
             Status::unavailable("the decider has not read its records yet; its /readyz says why")
         })
+    }
+
+    /// Runs `read` on a snapshot, outside the leader's task.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Snapshot) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        self.read_with(|_| (), |snapshot, ()| read(snapshot)).await
+    }
+
+    /// Like [`Self::read`], with what `take` gets from the leader at the moment of the snapshot.
+    pub async fn read_with<W: Send + 'static, T: Send + 'static>(
+        &self,
+        take: impl FnOnce(&Leader) -> W + Send + 'static,
+        read: impl FnOnce(&Snapshot, W) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let mailbox = self.mailbox().await?;
+        let reader = self.readers.acquire().await?;
+        let (snapshot, taken) = mailbox
+            .ask(|leader| (leader.snapshot(), take(leader)))
+            .await?;
+        reader.run(move || read(&snapshot, taken)).await
     }
 }
 
@@ -78,6 +110,7 @@ impl LeaderRunner {
             settings: flags.settings(),
             metrics: Metrics::register(&process.metrics),
             mailbox: watch::Sender::new(None),
+            readers: Workers::new(READS_AT_ONCE),
             conditions: ["evacuations", "policies", "pauses"]
                 .map(|name| process.readiness.condition(name)),
         }
@@ -88,6 +121,7 @@ impl LeaderRunner {
             client: self.client.clone(),
             namespace: self.namespace.clone(),
             mailbox: self.mailbox.subscribe(),
+            readers: self.readers.clone(),
         }
     }
 
@@ -105,7 +139,7 @@ impl LeaderRunner {
                 }
             }
             self.mailbox.send_replace(None);
-            self.metrics.clear_gauges();
+            self.metrics.gauges.set(None);
         }
     }
 
@@ -126,14 +160,14 @@ impl LeaderRunner {
         let now = clock.now();
         let versions = objects
             .iter()
-            .map(|object| (object.id().clone(), object.version()))
+            .map(|object| (object.id.clone(), object.version.clone()))
             .collect();
         let records: Vec<_> = objects
             .into_iter()
             .map(|object| {
-                let id = object.id().clone();
+                let id = object.id.clone();
                 object
-                    .record()
+                    .record(now)
                     .unwrap_or_else(|spec| Record::damaged(id, *spec, now))
             })
             .collect();
@@ -220,11 +254,14 @@ fn policy_setter(client: Client) -> impl FnMut(&mut Leader, Vec<Found>) + Clone 
 
 fn set_controls(leader: &mut Leader, controls: Controls) {
     let before = leader.controls.send_replace(controls.clone());
-    for infra in before.keys().chain(controls.keys()) {
-        leader.apply(Input::Control(
-            infra.clone(),
-            controls.get(infra).cloned().unwrap_or_default(),
-        ));
+    let infras: BTreeSet<_> = before.keys().chain(controls.keys()).collect();
+    for infra in infras {
+        // An entry outlives its infra cluster. Told of it again, the core would await that cluster anew.
+        let control = controls.get(infra);
+        if control != before.get(infra) {
+            let control = control.cloned().unwrap_or_default();
+            leader.apply(Input::Control(infra.clone(), control));
+        }
     }
 }
 

@@ -13,6 +13,8 @@ use decant_runtime::{
 use futures::{Stream, StreamExt, future::ready};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, api::PostParams};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
 const NAME: &str = "decant-infras";
 /// Each conflict means that another operator's order went through.
@@ -50,9 +52,9 @@ pub fn watch(
     })
 }
 
-/// An unreadable entry counts as a pause: it may have been one, and ignoring it would restart VMs
-/// against an operator's order.
-fn read(json: &str) -> Control {
+/// An unreadable entry counts as a pause: it may have been one, or a later release's order, and
+/// ignoring it would restart VMs against an operator's will.
+pub(super) fn read(json: &str) -> Control {
     serde_json::from_str(json).unwrap_or_else(|error| {
         let reason = format!("its entry in the ConfigMap {NAME} cannot be read: {error}");
         let pause = Order {
@@ -66,6 +68,21 @@ fn read(json: &str) -> Control {
             resume: None,
         }
     })
+}
+
+/// An entry after a pause or a resume. What a later release has put beside those two stays.
+pub(super) fn with_order(entry: &str, order: &Order) -> String {
+    let mut fields: Map<_, _> = serde_json::from_str(entry).unwrap_or_default();
+    // An unreadable resume would make the entry count as a pause for good.
+    fields.retain(|key, value| key != "resume" || Order::deserialize(&*value).is_ok());
+    fields.remove("pause");
+    let key = if order.action == OrderKind::Pause {
+        "pause"
+    } else {
+        "resume"
+    };
+    fields.insert(key.to_owned(), json!(order));
+    Value::Object(fields).to_string()
 }
 
 /// Stores a pause or a resume.
@@ -86,17 +103,7 @@ pub async fn write(
             .get_or_insert_default()
             .entry(infra.to_string())
             .or_insert_with(|| "{}".to_owned());
-        let control = match order.action {
-            OrderKind::Pause => Control {
-                pause: Some(order.clone()),
-                ..read(json)
-            },
-            _ => Control {
-                pause: None,
-                resume: Some(order.clone()),
-            },
-        };
-        *json = serde_json::to_string(&control).map_err(kube::Error::SerdeError)?;
+        *json = with_order(json, order);
         let params = PostParams::default();
         if exists {
             k8s::call(api.replace(NAME, &params, &map)).await

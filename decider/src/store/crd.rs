@@ -9,7 +9,9 @@ use decant_core::{
 };
 use decant_runtime::k8s;
 use k8s_openapi::{
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+        CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+    },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
 use kube::{Api, Client, CustomResource, CustomResourceExt, KubeSchema, api::ListParams};
@@ -82,6 +84,15 @@ fn definitions() -> [CustomResourceDefinition; 2] {
         // With a status subresource a record would take two writes to create, and a crash could
         // come between them.
         version.subresources = None;
+        let schema = version
+            .schema
+            .as_mut()
+            .and_then(|it| it.open_api_v3_schema.as_mut());
+        let parts = schema
+            .into_iter()
+            .flat_map(|it| &mut it.properties)
+            .flatten();
+        parts.for_each(|(_, part)| preserve_unknown_fields(part));
     }
     let schemas = policy
         .spec
@@ -93,6 +104,19 @@ fn definitions() -> [CustomResourceDefinition; 2] {
         schema.required = None;
     }
     [evacuation, policy]
+}
+
+/// After a rollback, the API server would otherwise prune what the later release stored, even from
+/// what it reads. Every object needs it, since a field with a schema turns pruning on again.
+/// Policies stay pruned: people type those, and only so is a misspelt field refused.
+fn preserve_unknown_fields(schema: &mut JSONSchemaProps) {
+    if let Some(fields) = &mut schema.properties {
+        schema.x_kubernetes_preserve_unknown_fields = Some(true);
+        fields.values_mut().for_each(preserve_unknown_fields);
+    }
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        preserve_unknown_fields(item);
+    }
 }
 
 pub fn write_all(dir: &Path) -> anyhow::Result<()> {

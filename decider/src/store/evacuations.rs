@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use decant_core::{
-    EvacuationId, Written,
-    record::{Record, Spec, Status},
-};
+use decant_core::{EvacuationId, Written, record::Record};
 use decant_runtime::k8s::{self, Event, Watch};
 use futures::stream::BoxStream;
 use kube::{
@@ -13,59 +10,17 @@ use kube::{
     api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
     core::DynamicObject,
 };
-use serde::Deserialize;
-use serde_json::{json, value::RawValue};
+use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::crd::{Evacuation, EvacuationSpec};
+use super::{
+    crd::{Evacuation, EvacuationSpec},
+    object::{Object, Version},
+};
+use crate::clock::Clock;
 
 /// Enough to keep an API server busy, and few enough for its fair queues not to refuse them.
 const WRITES_AT_ONCE: usize = 16;
-
-/// A resource version. Those of one kind compare as numbers.
-pub type Version = u64;
-
-/// An Evacuation as it is found. Its status is decoded apart, since it may be damaged.
-#[derive(Deserialize)]
-pub struct Object {
-    metadata: Meta,
-    spec: Spec,
-    status: Option<Box<RawValue>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Meta {
-    name: EvacuationId,
-    resource_version: String,
-}
-
-impl Object {
-    pub fn id(&self) -> &EvacuationId {
-        &self.metadata.name
-    }
-
-    pub fn version(&self) -> Version {
-        self.metadata.resource_version.parse().unwrap_or_default()
-    }
-
-    /// The record; or, if its status cannot be read, the spec.
-    pub fn record(self) -> Result<Record, Box<Spec>> {
-        let Self {
-            metadata: Meta { name: id, .. },
-            spec,
-            status,
-        } = self;
-        match serde_json::from_str::<Status>(status.as_ref().map_or("null", |status| status.get()))
-        {
-            Ok(status) => Ok(Record { id, spec, status }),
-            Err(error) => {
-                tracing::warn!(evacuation = %id, %error, "its status cannot be read");
-                Err(Box::new(spec))
-            }
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Evacuations {
@@ -102,30 +57,36 @@ impl Evacuations {
         &self,
         record: Record,
         mut version: Option<Version>,
+        clock: Clock,
         may_write: impl Fn() -> bool,
     ) -> kube::Result<(Written, Version)> {
         // The limit includes the wait for a turn: the windows in a record must be fresh when stored.
         k8s::call(async {
             let _turn = self.turns.acquire().await;
             while may_write() {
-                let result = match version {
+                let result = match &version {
+                    Some(version) if version.newer => {
+                        return Err(kube::Error::Service("a later release has stored it".into()));
+                    }
                     Some(version) => self.replace_status(&record, version).await,
                     None => self.create(&record).await,
                 };
                 match result {
-                    Ok(object) => return Ok((Written::Stored, version_of(&object))),
+                    Ok(object) => {
+                        return Ok((Written::Stored, convert::<Object>(&object)?.version));
+                    }
                     Err(error) if k8s::code(&error) == Some(404) && version.is_some() => {
                         version = None
                     }
                     Err(error) if k8s::code(&error) == Some(409) => {
-                        let current = self.api.get(record.id.as_str()).await?;
-                        let found = version_of(&current);
-                        match convert(&current).map(Object::record) {
-                            Ok(Ok(current)) => {
+                        let current: Object = convert(&self.api.get(record.id.as_str()).await?)?;
+                        let found = current.version.clone();
+                        match current.record(clock.now()) {
+                            Ok(current) => {
                                 return Ok((Written::Conflict(Box::new(current)), found));
                             }
                             // The core cannot adopt a damaged status, so ours replaces it.
-                            _ => version = Some(found),
+                            Err(_) => version = Some(found),
                         }
                     }
                     Err(error) => return Err(error),
@@ -166,11 +127,11 @@ impl Evacuations {
     async fn replace_status(
         &self,
         record: &Record,
-        version: Version,
+        version: &Version,
     ) -> kube::Result<DynamicObject> {
         let patch = json!([
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": version.to_string()},
-            {"op": "add", "path": "/status", "value": record.status},
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version.number.to_string()},
+            {"op": "add", "path": "/status", "value": version.followed_by(&record.status)},
         ]);
         self.api
             .patch(
@@ -182,10 +143,10 @@ impl Evacuations {
     }
 
     /// Deletes the object unless it has changed since `version`.
-    pub async fn delete(&self, id: &EvacuationId, version: Version) -> kube::Result<()> {
+    pub async fn delete(&self, id: &EvacuationId, version: &Version) -> kube::Result<()> {
         let _turn = self.turns.acquire().await;
         let preconditions = Some(Preconditions {
-            resource_version: Some(version.to_string()),
+            resource_version: Some(version.number.to_string()),
             uid: None,
         });
         match k8s::call(self.api.delete(
@@ -201,15 +162,6 @@ impl Evacuations {
             _ => Ok(()),
         }
     }
-}
-
-fn version_of(object: &DynamicObject) -> Version {
-    object
-        .metadata
-        .resource_version
-        .as_ref()
-        .and_then(|version| version.parse().ok())
-        .unwrap_or_default()
 }
 
 fn convert<T: serde::de::DeserializeOwned>(value: &impl serde::Serialize) -> kube::Result<T> {

@@ -4,6 +4,8 @@
 pub mod controls;
 pub mod crd;
 pub mod evacuations;
+mod later;
+pub mod object;
 pub mod policies;
 #[cfg(test)]
 mod tests;

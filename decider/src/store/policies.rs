@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use decant_core::policy::{Policy, PolicySpec};
+use decant_core::policy::{Mode, Policy, PolicySpec};
 use decant_runtime::{
     backoff::Backoff,
     http,
@@ -16,26 +16,29 @@ use kube::{
     api::{ObjectMeta, Patch, PatchParams},
 };
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::crd::{EvacuationPolicy, PolicyStatus};
+use super::{
+    crd::{EvacuationPolicy, PolicyStatus},
+    later,
+};
 
 #[derive(Deserialize)]
 struct Object {
     metadata: ObjectMeta,
-    spec: Option<Value>,
+    spec: Option<Map<String, Value>>,
     #[serde(default)]
     status: PolicyStatus,
 }
 
-/// A policy, and the condition that its status lacks, if it does.
+/// A policy, and the conditions that its status should have, if ours is not among them.
 pub struct Found {
     pub policy: Policy,
-    pub unsaid: Option<Condition>,
+    pub unsaid: Option<Vec<Condition>>,
 }
 
 impl Found {
-    /// A copy that takes the condition along, so that it is written once.
+    /// A copy that takes the conditions along, so that they are written once.
     fn hand_over(&mut self) -> Self {
         Self {
             policy: self.policy.clone(),
@@ -75,11 +78,7 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
 /// Once `watching`, any verdict on this generation will do: deciders of two releases may word theirs
 /// differently, and must not take turns for ever.
 fn read(name: String, object: Object, watching: bool) -> Found {
-    let policy = match serde_json::from_value::<Option<PolicySpec>>(object.spec.unwrap_or_default())
-    {
-        Ok(spec) => Policy::new(name, spec.unwrap_or_default()),
-        Err(error) => Policy::unreadable(name, error.to_string()),
-    };
+    let policy = read_spec(name, &object.spec.unwrap_or_default());
     let (status, reason) = if policy.problems.is_empty() {
         ("True", "Valid")
     } else {
@@ -103,27 +102,64 @@ fn read(name: String, object: Object, watching: bool) -> Found {
                 ..wanted.clone()
             }
     });
+    // The patch replaces the whole list, in which a later release may have conditions of its own.
+    let mut conditions = object.status.conditions;
+    conditions.retain(|condition| condition.type_ != wanted.type_);
+    conditions.push(wanted);
     Found {
         policy,
-        unsaid: (!said).then_some(wanted),
+        unsaid: (!said).then_some(conditions),
     }
+}
+
+/// A field or a word of a later release may be there to protect VMs, so it is not passed over: it
+/// makes the policy invalid. The other fields still hold, and say whose VMs those are.
+pub(super) fn read_spec(name: String, fields: &Map<String, Value>) -> Policy {
+    let (mut readable, mut problems) = (Map::new(), Vec::new());
+    for (key, value) in fields {
+        match PolicySpec::deserialize(json!({key: value})) {
+            Ok(alone) => {
+                let unknown = later::unknown_fields(&json!({key: value}), &json!(alone), "");
+                problems.extend(unknown.iter().map(|path| {
+                    let path = path.trim_start_matches('.');
+                    format!("{path}: this release of Decant does not know the field")
+                }));
+                readable.insert(key.clone(), value.clone());
+            }
+            Err(error) if key == "guests" => {
+                return Policy::unreadable(name, format!("{key}: {error}"));
+            }
+            Err(error) => {
+                problems.push(format!("{key}: {error}"));
+                if key == "mode" {
+                    readable.insert(key.clone(), json!(Mode::Observe));
+                }
+            }
+        }
+    }
+    let mut policy = match PolicySpec::deserialize(readable) {
+        Ok(spec) => Policy::new(name, spec),
+        Err(error) => Policy::unreadable(name, error.to_string()),
+    };
+    policy.problems.extend(problems);
+    policy
 }
 
 /// Writes the conditions that are missing, until that has worked.
 pub async fn write_conditions(client: Client, found: Vec<Found>) {
     let api = Api::<EvacuationPolicy>::all(client);
-    for (policy, condition) in found
+    for (policy, conditions) in found
         .into_iter()
         .filter_map(|found| Some((found.policy, found.unsaid?)))
     {
         if !policy.problems.is_empty() {
             tracing::warn!(
                 policy = policy.name,
-                problems = condition.message,
+                problems = text::line(&policy.problems.join("; ")),
                 "the policy is invalid; its guests' VMs are not restarted"
             );
         }
-        let patch = Patch::Merge(json!({"status": {"conditions": [condition]}}));
+        let patch = Patch::Merge(json!({"status": {"conditions": conditions}}));
         let mut backoff = Backoff::default();
         // Only a passing error is retried: the status is a courtesy, and decides nothing.
         while let Err(error) =

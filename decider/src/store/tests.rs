@@ -1,21 +1,24 @@
-//! What earlier releases stored still opens, whole.
+//! What earlier releases stored still opens, whole, and what later ones store is left alone.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
 use decant_core::{
     Control,
-    policy::{Policy, PolicySpec},
-    record::Record,
+    policy::{Mode, PolicySpec, Rules},
+    record::{Order, OrderKind, Phase, Reason, Record, STATUS_VERSION},
 };
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::evacuations::Object;
+use super::{controls, object::Object, policies};
 
-/// The files of that name in every release's folder.
+/// The files of that name, in the folder of each release that has added to them.
 fn stored(name: &str) -> Vec<Value> {
     let releases = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("stored")).unwrap();
-    let files =
-        releases.map(|release| fs::read_to_string(release.unwrap().path().join(name)).unwrap());
+    let paths = releases.map(|release| release.unwrap().path().join(name));
+    let files = paths
+        .filter(|path| path.exists())
+        .map(|path| fs::read_to_string(path).unwrap());
     let items: Vec<_> = files
         .flat_map(|yaml| {
             serde_saphyr::from_str::<Value>(&yaml).unwrap()["items"]
@@ -28,16 +31,28 @@ fn stored(name: &str) -> Vec<Value> {
     items
 }
 
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+fn open(item: &Value) -> Object {
+    let mut item = item.clone();
+    item["metadata"]["resourceVersion"] = "1".into();
+    serde_json::from_value(item).unwrap()
+}
+
 fn records() -> Vec<(Value, Record)> {
-    let open = |mut item: Value| {
-        item["metadata"]["resourceVersion"] = "1".into();
-        let record = serde_json::from_str::<Object>(&item.to_string())
-            .unwrap()
-            .record()
-            .unwrap();
+    let with_record = |item: Value| {
+        let record = open(&item).record(NOW).unwrap();
         (item, record)
     };
-    stored("evacuations.yaml").into_iter().map(open).collect()
+    stored("evacuations.yaml")
+        .into_iter()
+        .map(with_record)
+        .collect()
+}
+
+fn item(name: &str) -> Value {
+    let mut items = stored("evacuations.yaml").into_iter();
+    items.find(|item| item["metadata"]["name"] == name).unwrap()
 }
 
 /// Every value in `old` is in `new`, in the same place.
@@ -76,7 +91,8 @@ fn stored_policies_open_whole_and_valid() {
     for item in stored("policies.yaml") {
         let spec: PolicySpec = serde_json::from_value(item["spec"].clone()).unwrap();
         assert!(keeps(&json!(spec), &item["spec"]), "{spec:#?}");
-        assert_eq!(Policy::new(String::new(), spec).problems, [""; 0]);
+        let policy = policies::read_spec(String::new(), item["spec"].as_object().unwrap());
+        assert_eq!(policy.problems, [""; 0]);
     }
 }
 
@@ -91,4 +107,111 @@ fn stored_pauses_open_whole() {
         let control: Control = serde_json::from_value(old.clone()).unwrap();
         assert!(keeps(&json!(control), &old), "{control:#?}");
     }
+}
+
+#[test]
+fn a_higher_version_or_an_unknown_word_is_a_later_releases_and_keeps_its_slot() {
+    for (field, value) in [
+        ("version", json!(STATUS_VERSION + 1)),
+        (
+            "fallback",
+            json!({"cause": "Eclipse", "message": "", "at": NOW}),
+        ),
+        ("restart", json!({"method": "Teleport"})),
+        (
+            "orders",
+            json!([{"action": "Hurry", "by": "", "reason": "", "at": NOW}]),
+        ),
+        ("phase", json!("Hibernating")),
+    ] {
+        let mut item = item("draining-9e41c07b3d");
+        item["status"][field] = value;
+        let object = open(&item);
+        assert!(object.version.newer, "{field}");
+        let status = object.record(NOW).unwrap().status;
+        assert_eq!((status.reason, status.alert), (Reason::NewerRelease, true));
+        assert!(status.phase.holds_slot(), "{field}: {}", status.phase);
+    }
+}
+
+#[test]
+fn a_status_of_another_shape_is_damaged_unless_its_version_is_higher() {
+    let mut item = item("draining-9e41c07b3d");
+    item["status"]["startedAt"] = json!({"seconds": 1});
+    assert!(open(&item).record(NOW).is_err());
+    item["status"]["version"] = json!(STATUS_VERSION + 1);
+    assert!(open(&item).version.newer);
+    item["status"] = Value::Null;
+    assert!(open(&item).record(NOW).is_err());
+}
+
+#[test]
+fn a_write_keeps_the_fields_and_reasons_that_this_release_does_not_know() {
+    let mut item = item("migrating-5c1f0a9e77");
+    item["status"]["bandwidth"] = json!({"limit": "1Gi"});
+    item["status"]["history"][0]["reason"] = "AwaitingEclipse".into();
+    let object = open(&item);
+    let version = object.version.clone();
+    let mut status = object.record(NOW).unwrap().status;
+    status.phase = Phase::Migrated;
+    status.deadline = None;
+
+    let written = version.followed_by(&status);
+    assert_eq!(written["bandwidth"], item["status"]["bandwidth"]);
+    assert_eq!(written["history"], item["status"]["history"]);
+    assert_eq!(
+        (&written["phase"], written.get("deadline")),
+        (&json!("Migrated"), None)
+    );
+}
+
+#[test]
+fn a_later_releases_policy_is_invalid_for_its_own_guests_alone() {
+    for (field, value, problem, mode) in [
+        ("neverRestart", json!(true), "neverRestart: ", Mode::Act),
+        (
+            "timeouts",
+            json!({"boot": "1m"}),
+            "timeouts.boot: ",
+            Mode::Act,
+        ),
+        ("fallback", json!("Hibernate"), "fallback: ", Mode::Act),
+        ("mode", json!("Advise"), "mode: ", Mode::Observe),
+    ] {
+        let spec = json!({"guests": ["a/*"], field: value});
+        let all = [policies::read_spec(
+            "later".into(),
+            spec.as_object().unwrap(),
+        )];
+        let problems = &all[0].problems;
+        assert!(
+            matches!(&problems[..], [it] if it.starts_with(problem)),
+            "{problems:?}"
+        );
+        let rules = |guest: &str| Rules::resolve(&all, &guest.parse().unwrap());
+        assert_eq!(rules("b/b"), Rules::default());
+        assert_ne!(rules("a/a"), Rules::default());
+        assert_eq!(rules("a/a").mode, mode);
+    }
+}
+
+#[test]
+fn an_order_keeps_what_a_later_release_put_in_the_entry_and_ends_an_unreadable_pause() {
+    let order = |action| Order {
+        action,
+        by: "operator/o".into(),
+        reason: "why".into(),
+        at: NOW,
+    };
+    let (pause, resume) = (order(OrderKind::Pause), order(OrderKind::Resume));
+    let later = json!({"throttle": 2, "resume": {"action": "Thaw"}}).to_string();
+    assert!(controls::read(&later).pause.is_some());
+
+    let paused = controls::with_order(&later, &pause);
+    assert_eq!(controls::read(&paused).pause, Some(pause));
+    let resumed = controls::with_order(&paused, &resume);
+    assert_eq!(
+        serde_json::from_str::<Value>(&resumed).unwrap(),
+        json!({"throttle": 2, "resume": resume})
+    );
 }

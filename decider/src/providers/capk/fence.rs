@@ -235,7 +235,7 @@ impl Fences {
             _ if !changed => Vec::new(),
             Some(namespace) if index == NAMESPACE => vec![namespace],
             _ => {
-                let known = machines.namespaces().into_iter().map(str::to_owned);
+                let known = machines.namespaces().map(str::to_owned);
                 known
                     .chain(self.probes.keys().cloned())
                     .collect::<BTreeSet<_>>()

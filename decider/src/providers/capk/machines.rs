@@ -1,6 +1,6 @@
 //! Joins each KubevirtMachine to the Machine that owns it. The two need not share a name.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use decant_core::{
     GuestId,
@@ -139,8 +139,13 @@ impl Machines {
             .cloned()
     }
 
-    pub fn namespaces(&self) -> BTreeSet<&str> {
-        self.ids().map(|id| &*id.namespace).collect()
+    /// Skips from each namespace to the next, since this runs in the leader's task.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        let next = |last: &&MachineId| {
+            let after = id(&format!("{}\0", last.namespace), "");
+            Some(self.kubevirt_machines.range(after..).next()?.0)
+        };
+        std::iter::successors(self.ids().next(), next).map(|id| &*id.namespace)
     }
 }
 

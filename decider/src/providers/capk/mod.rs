@@ -9,7 +9,7 @@ mod machines;
 mod objects;
 mod watches;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use decant_core::{
     machine::{Machine, MachineCommand, MachineId},
@@ -36,6 +36,14 @@ pub enum Event {
         generation: u64,
         report: Report,
     },
+}
+
+/// What keeps Decant from acting on CAPK's VMs.
+pub struct Coverage {
+    /// Each namespace that has CAPK's Machines and no fence, and why.
+    pub unfenced: BTreeMap<String, String>,
+    /// The CRD or right that is missing, and what that costs.
+    pub limitation: Option<String>,
 }
 
 /// Works while [`Capk::next`] is awaited. Make one for each term: dropping it ends all its calls.
@@ -89,21 +97,21 @@ impl Capk {
         }
     }
 
-    /// Each namespace that has CAPK's Machines, and why it is not fenced if it is not.
-    pub fn fences(&self) -> Vec<(String, Result<(), String>)> {
-        let fence = |namespace: &str| (namespace.to_owned(), self.fences.explain(namespace));
-        self.machines.namespaces().into_iter().map(fence).collect()
-    }
-
-    /// One sentence for each feature that is off for want of a CRD or a right.
-    pub fn limitations(&self) -> Vec<String> {
+    pub fn coverage(&self) -> Coverage {
+        let unfenced = |namespace: &str| {
+            let why = self.fences.explain(namespace).err()?;
+            Some((namespace.to_owned(), why))
+        };
         let cost = "VMs with CAPK's labels count as unfenced, and no Machine is replaced";
         let line = |(kind, gap): (&str, &Gap)| match gap {
             Gap::NotInstalled => Some(format!("{kind} are not installed: {cost}")),
             Gap::Forbidden(_) => Some(format!("no right to list and watch {kind}: {cost}")),
             Gap::Listing | Gap::Unreachable(_) => None,
         };
-        self.watches.gaps().find_map(line).into_iter().collect()
+        Coverage {
+            unfenced: self.machines.namespaces().filter_map(unfenced).collect(),
+            limitation: self.watches.gaps().find_map(line),
+        }
     }
 
     fn apply(&mut self, change: Change) {
