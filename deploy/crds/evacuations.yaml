@@ -145,6 +145,27 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  forced:
+                    items:
+                      description: A pod that the drain is waiting for.
+                      properties:
+                        cause:
+                          default: ""
+                          type: string
+                        message:
+                          default: ""
+                          type: string
+                        pdb:
+                          type: string
+                        pod:
+                          default: ""
+                          type: string
+                        since:
+                          format: date-time
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
                   lost:
                     items:
                       properties:
@@ -159,6 +180,13 @@ spec:
                     type: array
                   podsDone:
                     default: 0
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  podsForced:
+                    description: >-
+                      Pods that were deleted past their PodDisruptionBudget, or whatever else held
+                      them.
                     format: int32
                     minimum: 0.0
                     type: integer

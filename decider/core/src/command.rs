@@ -36,6 +36,8 @@ pub struct VmCommand {
     pub host: HostName,
     /// The name of our VMIM.
     pub migration: Option<String>,
+    /// The delete is refused unless another host can take the VM.
+    pub needs_room: bool,
 }
 
 /// See `decant.v1.VmIntent` for what an actuator does about each.

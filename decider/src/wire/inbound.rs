@@ -97,6 +97,7 @@ fn vm(vm: &pb::Vm) -> Vm {
         control_plane: vm.control_plane,
         node_name: optional_name(&vm.node_name),
         hostname: name(&vm.hostname),
+        firmware_uuid: name(&vm.firmware_uuid),
         capk_machine: optional_name(&vm.capk_machine),
         owner: match vm.owner() {
             pb::Owner::Active => Owner::Active,
@@ -115,6 +116,9 @@ fn vm(vm: &pb::Vm) -> Vm {
             migrating: vmi.migrating,
             post_copy: vmi.post_copy,
             memory_bytes: vmi.memory_bytes,
+            migration_timeout_seconds: vmi.migration_timeout_seconds,
+            hotplug_blocks_migration: vmi.hotplug_blocks_migration,
+            unschedulable: optional_message(&vmi.unschedulable),
             addresses: addresses(&vmi.addresses),
         }),
         migrations: vm.migrations.iter().map(migration).collect(),
@@ -136,6 +140,9 @@ fn migration(migration: &pb::Migration) -> Migration {
         withdrawn: migration.withdrawn,
         message: message(&migration.message),
         ended: migration.end_time.and_then(decant_proto::time),
+        held_up: optional_message(&migration.held_up),
+        has_target: migration.has_target,
+        unschedulable: optional_message(&migration.unschedulable),
     }
 }
 
@@ -150,6 +157,23 @@ pub fn preflight(way: &pb::WayBack) -> Preflight {
         no_other_host: optional_message(&way.no_other_host),
         needs_new_machine: optional_message(&way.needs_new_machine),
         disk_problems: problems.collect(),
+        room: match way
+            .room
+            .as_ref()
+            .map(|room| (room.state(), message(&room.message)))
+        {
+            Some((pb::RoomState::Fits, _)) => Room::Fits,
+            Some((pb::RoomState::None, lack)) => Room::None(lack),
+            Some((pb::RoomState::Unspecified, why)) => Room::Unchecked(why),
+            None => Room::default(),
+        },
+        cannot_start: optional_message(&way.cannot_start),
+        wipes_disk: optional_message(&way.wipes_disk),
+        address: match way.address() {
+            pb::AddressOnRestart::Unspecified => AddressOnRestart::Uncertain,
+            pb::AddressOnRestart::Kept => AddressOnRestart::Kept,
+            pb::AddressOnRestart::Changes => AddressOnRestart::Changes,
+        },
     }
 }
 
@@ -172,11 +196,13 @@ fn node(node: &pb::Node) -> Node {
     Node {
         provider_id: message(&node.provider_id),
         instance_id: name(&node.instance_id),
+        system_uuid: name(&node.system_uuid),
         hostname: name(&node.hostname),
         ready: node.ready,
         boot_id: name(&node.boot_id),
         addresses: addresses(&node.addresses),
         control_plane: node.control_plane,
+        etcd: node.etcd,
         cordoned: node.cordoned,
         cordon: node.cordon.as_ref().map(|cordon| Cordon {
             evacuation: name(&cordon.evacuation).into(),
@@ -206,17 +232,14 @@ pub fn progress(drain: &pb::DrainProgress) -> DrainProgress {
     // and a record that cannot be stored cannot move on.
     let count = |count: u32| count.min(1_000_000);
     let since = |stamp| decant_proto::time(stamp).filter(|time| time.as_second() >= 0);
-    let blockers = drain
-        .blockers
-        .iter()
-        .take(LIST_ITEMS)
-        .map(|blocker| Blocker {
-            pod: message(&blocker.pod),
-            pdb: name(&blocker.pdb),
-            cause: clean(&blocker.cause, 64),
-            message: message(&blocker.message),
-            since: blocker.since.and_then(since),
-        });
+    let blocker = |blocker: &pb::Blocker| Blocker {
+        pod: message(&blocker.pod),
+        pdb: name(&blocker.pdb),
+        cause: clean(&blocker.cause, 64),
+        message: message(&blocker.message),
+        since: blocker.since.and_then(since),
+    };
+    let blockers = |all: &[pb::Blocker]| all.iter().take(LIST_ITEMS).map(blocker).collect();
     let lost = drain.lost.iter().take(LIST_ITEMS).map(|lost| LostPod {
         pod: message(&lost.pod),
         cause: clean(&lost.cause, 64),
@@ -225,7 +248,9 @@ pub fn progress(drain: &pb::DrainProgress) -> DrainProgress {
         pods_done: count(drain.pods_done),
         pods_left: count(drain.pods_left),
         volumes_left: count(drain.volumes_left),
-        blockers: blockers.collect(),
+        blockers: blockers(&drain.blockers),
+        pods_forced: count(drain.pods_forced),
+        forced: blockers(&drain.forced),
         pods_lost: count(drain.pods_lost),
         lost: lost.collect(),
     }

@@ -4,7 +4,7 @@ use decant_core::{
     Core, VmId,
     command::{Action, NodeCommand, NodeIntent, VmCommand, VmIntent},
     plan::{Planned, PlannedAction},
-    record::{DrainProgress, Order, Phase, Record},
+    record::{Blocker, DrainProgress, Order, Phase, Record},
 };
 use decant_proto::{timestamp, v1 as pb};
 use jiff::SignedDuration;
@@ -59,7 +59,7 @@ fn vm_command(id: &VmId, command: VmCommand) -> pb::VmCommand {
         migration: command.migration.unwrap_or_default(),
         mark: text(mark.as_ref()),
         forced,
-        ..Default::default()
+        needs_room: command.needs_room,
     }
 }
 
@@ -159,18 +159,20 @@ pub fn order(order: &Order) -> pb::Order {
 }
 
 fn progress(drain: &DrainProgress) -> pb::DrainProgress {
-    let blockers = drain.blockers.iter().cloned().map(|blocker| pb::Blocker {
+    let blocker = |blocker: Blocker| pb::Blocker {
         pod: blocker.pod,
         pdb: blocker.pdb,
         cause: blocker.cause,
         message: blocker.message,
         since: blocker.since.map(timestamp),
-    });
+    };
     pb::DrainProgress {
         pods_done: drain.pods_done,
         pods_left: drain.pods_left,
         volumes_left: drain.volumes_left,
-        blockers: blockers.collect(),
+        blockers: drain.blockers.iter().cloned().map(blocker).collect(),
+        pods_forced: drain.pods_forced,
+        forced: drain.forced.iter().cloned().map(blocker).collect(),
         pods_lost: drain.pods_lost,
         lost: drain
             .lost
@@ -181,7 +183,6 @@ fn progress(drain: &DrainProgress) -> pb::DrainProgress {
                 cause: lost.cause,
             })
             .collect(),
-        ..Default::default()
     }
 }
 

@@ -81,6 +81,8 @@ pub fn input(input: &Input) -> Option<String> {
             flags([(it.deleting, "deleting")])
         ),
         Input::Control(infra, control) => format!("{infra} paused: {}", control.pause.is_some()),
+        Input::IdleSince(at) => format!("nobody has led since {at}"),
+        Input::Pool(guest, pool, replicas) => format!("{pool} of {guest} asks for {replicas:?}"),
         Input::MachinesSynced(synced) => format!("Machines synced: {synced}"),
     })
 }

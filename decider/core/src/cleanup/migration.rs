@@ -25,6 +25,7 @@ pub(crate) fn stray_migration(core: &Core, id: &VmId, vm: &Vm) -> Option<VmComma
         vmi: vmi.uid.clone(),
         host: vmi.host.clone()?,
         migration: Some(stray.name.clone()),
+        needs_room: false,
     })
 }
 
@@ -37,5 +38,6 @@ pub(crate) fn wrong_mark(core: &Core, id: &VmId, vm: &Vm) -> Option<VmCommand> {
         vmi: spec.vmi.uid,
         host: spec.host,
         migration: None,
+        needs_room: false,
     })
 }

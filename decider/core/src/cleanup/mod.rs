@@ -13,6 +13,9 @@ pub(crate) use self::{
 use crate::machine::{Machine, MachineCommand, Remediation};
 
 pub(crate) fn remediation(machine: &Machine) -> Option<MachineCommand> {
-    let ours = machine.remediation == Remediation::SkippedByUs;
+    let ours = matches!(
+        machine.remediation,
+        Remediation::SkippedByUs | Remediation::Incomplete
+    );
     (ours && !fault!("remediation-stays-off")).then_some(MachineCommand::AllowRemediation)
 }

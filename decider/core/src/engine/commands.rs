@@ -59,6 +59,7 @@ impl Core {
                     vmi: record.spec.vmi.uid.clone(),
                     host: record.spec.host.clone(),
                     migration: record.status.migration.clone(),
+                    needs_room: false,
                 };
                 (Some(record.id.clone()), command)
             }

@@ -23,6 +23,8 @@ pub enum Input {
     Policies(Vec<Policy>),
     /// What is stored about an infra cluster.
     Control(InfraName, Control),
+    /// The last time at which the leader before this one is known to have led.
+    IdleSince(Timestamp),
 
     /// The store holds this record. Echoes of our own writes do no harm.
     Record(Box<Record>),
@@ -42,6 +44,8 @@ pub enum Input {
     Report(Target, u64, Report),
 
     Machine(MachineId, Option<Machine>),
+    /// How many Machines a pool of this guest asks for.
+    Pool(GuestId, String, Option<usize>),
     /// Whether the Machines told so far are all there are. True at once without Cluster API.
     MachinesSynced(bool),
 }
@@ -61,6 +65,7 @@ impl Core {
                 self.infra_state(&infra).control = control;
                 self.touch_records_of(&infra);
             }
+            Input::IdleSince(at) => self.fleet.set_idle_since(at),
             Input::Record(record) => self.found(*record),
             Input::RecordLost(id) => self.lost(&id),
             Input::Written(id, result) => self.written(&id, result, now),
@@ -104,6 +109,10 @@ impl Core {
                     .vms
                     .extend(self.cache.live_of_machine(&id).map(|it| it.spec().vm()));
                 self.dirty.machines.insert(id);
+            }
+            Input::Pool(guest, pool, replicas) => {
+                put(&mut self.fleet.guest_mut(&guest).replicas, &pool, replicas);
+                self.touch_guest(&guest);
             }
             Input::MachinesSynced(synced) => {
                 if mem::replace(&mut self.fleet.machines_synced, synced) && !synced {

@@ -46,6 +46,7 @@ impl Core {
             let named = self.fleet.vms_by_guest.has(id)
                 || self.cache.by_guest.has(id)
                 || !guest.machines.is_empty()
+                || !guest.replicas.is_empty()
                 || guest.presence.synced;
             if !named && has_gone(guest.presence.since) {
                 self.fleet.guests.remove(id);

@@ -198,7 +198,7 @@ impl<'a> Context<'a> {
         // A Machine that is being deleted has its successor already, which we could not tell apart.
         let possible = self
             .machine()
-            .is_some_and(|it| it.pool.is_some() && !it.deleting);
+            .is_some_and(|it| it.pool.is_some() && !it.paused && !it.deleting);
         if wanted && possible {
             Method::Replace
         } else {

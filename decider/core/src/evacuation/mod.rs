@@ -26,11 +26,7 @@ use self::{
     wait::Wait,
 };
 use crate::{
-    NodeName,
-    clock::after,
-    command::NodeIntent,
-    machine::{MachineCommand, Remediation},
-    model::fleet::Fleet,
+    NodeName, clock::after, command::NodeIntent, machine::MachineCommand, model::fleet::Fleet,
 };
 
 /// One version of a record, read.
@@ -114,7 +110,7 @@ impl Evacuation {
             desired.node = desired::cordon(facts, cx).map(NodeIntent::Adopt);
         }
         desired.machine = cx.machine().and_then(|machine| {
-            let exposed = machine.remediation == Remediation::Allowed && !machine.deleting;
+            let exposed = machine.remediation.is_possible() && !machine.deleting;
             if desired.skips_remediation
                 && exposed
                 && !self.deletes_machine()

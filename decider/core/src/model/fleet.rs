@@ -55,6 +55,7 @@ impl Fleet {
             unheard: Presence {
                 synced: false,
                 since: now,
+                lost_at: Timestamp::MIN,
             },
             policies: Arc::default(),
             infras: OrdMap::new(),
@@ -68,6 +69,14 @@ impl Fleet {
             machines: OrdMap::new(),
             machines_synced: false,
             machines_overdue: false,
+        }
+    }
+
+    pub fn set_idle_since(&mut self, at: Timestamp) {
+        self.unheard.lost_at = at;
+        for id in self.guests.keys().cloned().collect::<Vec<_>>() {
+            let presence = &mut self.guest_mut(&id).presence;
+            presence.lost_at = presence.lost_at.max(at);
         }
     }
 

@@ -29,6 +29,8 @@ pub(crate) struct GuestView {
     pub counts: Counts,
     /// Each pool's Machines, oldest first.
     pub pools: Index<String, (Timestamp, MachineId)>,
+    /// How many each pool asks for.
+    pub replicas: OrdMap<String, usize>,
     pub vms_by_node: Index<NodeName, VmId>,
     pub vms_by_machine: Index<MachineId, VmId>,
     pub nodes_by_cordon: Index<EvacuationId, NodeName>,
@@ -74,6 +76,7 @@ impl GuestView {
             counts: Counts::default(),
             vms_by_machine: Index::default(),
             pools: Index::default(),
+            replicas: OrdMap::new(),
             vms_by_node: Index::default(),
             nodes_by_cordon: Index::default(),
             vms_by_key: Index::default(),

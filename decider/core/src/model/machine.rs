@@ -14,15 +14,26 @@ pub struct MachineId {
 }
 
 /// A KubevirtMachine together with the Machine that owns it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Machine {
     /// The Machine's UID.
     pub uid: String,
     /// Its Cluster.
     pub guest: GuestId,
     /// Names what will make a new Machine if this one is deleted: the MachineDeployment, else the
-    /// MachineSet or control plane. `None` if nothing will, as while the Cluster is paused.
+    /// MachineSet or control plane. `None` if nothing will.
     pub pool: Option<String>,
+    /// It, its pool or its Cluster is paused, so that nothing is replaced for now.
+    pub paused: bool,
+    pub control_plane: bool,
+    /// A KubeadmControlPlane owns it.
+    pub kubeadm: bool,
+    /// Whether its etcd member works, where its control plane reports that.
+    pub etcd_healthy: Option<bool>,
+    /// Cluster API will neither drain its node nor wait for its volumes.
+    pub skips_drain: bool,
+    /// Other people's pre-drain and pre-terminate hooks, which hold its deletion up.
+    pub hooks: Vec<String>,
     /// The Machine's creation time. It is compared only with that of other Machines.
     pub created: Timestamp,
     pub deleting: bool,
@@ -33,18 +44,28 @@ pub struct Machine {
 }
 
 /// Whether a MachineHealthCheck may replace the Machine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Remediation {
+    #[default]
     Allowed,
     /// It has `skip-remediation` together with our ownership mark.
     SkippedByUs,
     SkippedByOthers,
+    /// It has only some of our annotations.
+    Incomplete,
+}
+
+impl Remediation {
+    pub(crate) fn is_possible(self) -> bool {
+        matches!(self, Self::Allowed | Self::Incomplete)
+    }
 }
 
 /// Whether CAPK is kept from evicting the Machine's VM itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Fence {
     /// Not probed yet. A probe that merely fails to get an answer keeps the earlier value.
+    #[default]
     Unknown,
     InForce,
     Absent,
@@ -71,6 +92,6 @@ pub enum MachineCommand {
     AllowRemediation,
     /// Remove CAPK's eviction annotations from the KubevirtMachine.
     ClearEviction,
-    /// Delete the Machine under this UID precondition.
+    /// Delete the Machine under this UID precondition, and have Cluster API skip its own drain.
     Delete { uid: String },
 }

@@ -18,6 +18,7 @@ const PROVIDER: &str = "kubevirt://";
 pub(crate) enum Key {
     Override(NodeName),
     Provider(Arc<str>),
+    Uuid(Arc<str>),
     Instance(Arc<str>),
     Name(Arc<str>),
     Hostname(Arc<str>),
@@ -39,6 +40,7 @@ pub(crate) fn keys_of_vm(id: &VmId, vm: &Vm) -> Vec<Vec<Key>> {
             Key::Provider(id.to_string().into()),
             Key::Provider(id.name.clone()),
         ],
+        uuid(&vm.firmware_uuid).into_iter().collect(),
         vec![Key::Instance(id.name.clone())],
         vec![Key::Name(id.name.clone())],
     ];
@@ -48,18 +50,25 @@ pub(crate) fn keys_of_vm(id: &VmId, vm: &Vm) -> Vec<Vec<Key>> {
     ways
 }
 
+/// Firmware and kernels disagree on the case of its digits.
+fn uuid(text: &str) -> Option<Key> {
+    (!text.is_empty()).then(|| Key::Uuid(text.to_ascii_lowercase().into()))
+}
+
 pub(crate) fn keys_of_node(name: &NodeName, node: &Node) -> Vec<Key> {
     let mut keys = vec![Key::Override(name.clone())];
-    match node.provider_id.strip_prefix(PROVIDER) {
-        // A node that names another VM as its provider is not this one's, whatever it is called.
-        Some(provider) => keys.push(Key::Provider(provider.into())),
-        None => keys.extend([
-            Key::Instance(node.instance_id.as_str().into()),
-            Key::Name(name.as_str().into()),
-            Key::Hostname(name.as_str().into()),
-            Key::Hostname(node.hostname.as_str().into()),
-        ]),
+    // A node that names another VM as its provider is not this one's, whatever it is called.
+    if let Some(provider) = node.provider_id.strip_prefix(PROVIDER) {
+        keys.push(Key::Provider(provider.into()));
+        return keys;
     }
+    keys.extend(uuid(&node.system_uuid));
+    keys.extend([
+        Key::Instance(node.instance_id.as_str().into()),
+        Key::Name(name.as_str().into()),
+        Key::Hostname(name.as_str().into()),
+        Key::Hostname(node.hostname.as_str().into()),
+    ]);
     keys
 }
 

@@ -26,13 +26,20 @@ pub type GuestUpdate = Vec<(NodeName, Option<Node>)>;
 pub(crate) struct Presence {
     pub synced: bool,
     pub since: Timestamp,
+    /// When it was last seen to end being complete. Before that, Decant could act on it.
+    pub lost_at: Timestamp,
 }
 
 impl Presence {
     pub fn set(&mut self, synced: bool, now: Timestamp) {
         // An agent that keeps connecting without ever completing a snapshot stays away.
         if synced != self.synced {
-            *self = Self { synced, since: now };
+            let lost_at = if synced { self.lost_at } else { now };
+            *self = Self {
+                synced,
+                since: now,
+                lost_at,
+            };
         }
     }
 }
@@ -60,6 +67,7 @@ pub struct Vm {
     pub control_plane: bool,
     pub node_name: Option<NodeName>,
     pub hostname: String,
+    pub firmware_uuid: String,
     pub capk_machine: Option<Arc<str>>,
     pub owner: Owner,
     pub vmi: Option<Vmi>,
@@ -137,6 +145,12 @@ pub struct Vmi {
     pub migrating: bool,
     pub post_copy: bool,
     pub memory_bytes: u64,
+    /// How long KubeVirt gives a migration of it. 0 if the actuator does not say.
+    pub migration_timeout_seconds: u64,
+    /// It cannot migrate only because of volumes that a drain detaches.
+    pub hotplug_blocks_migration: bool,
+    /// The scheduler's words, while its pod has no host.
+    pub unschedulable: Option<String>,
     pub addresses: Vec<String>,
 }
 
@@ -146,13 +160,19 @@ impl Vmi {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Migration {
     pub name: String,
     pub state: MigrationState,
     pub withdrawn: bool,
     pub message: String,
     pub ended: Option<Timestamp>,
+    /// The quota or backup that keeps it pending.
+    pub held_up: Option<String>,
+    /// It has a target pod, and so one of KubeVirt's slots.
+    pub has_target: bool,
+    /// The scheduler's words, while that pod has no host.
+    pub unschedulable: Option<String>,
 }
 
 impl Migration {
@@ -164,8 +184,9 @@ impl Migration {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MigrationState {
+    #[default]
     Pending,
     /// It has reached the VMI.
     Started,
@@ -180,6 +201,34 @@ pub struct Preflight {
     pub no_other_host: Option<String>,
     pub needs_new_machine: Option<String>,
     pub disk_problems: Vec<DiskProblem>,
+    pub room: Room,
+    pub cannot_start: Option<String>,
+    pub wipes_disk: Option<String>,
+    pub address: AddressOnRestart,
+}
+
+/// Whether a host that is not being drained can take the VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Room {
+    Fits,
+    /// What is lacking.
+    None(String),
+    /// Why, if the actuator says.
+    Unchecked(String),
+}
+
+impl Default for Room {
+    fn default() -> Self {
+        Self::Unchecked(String::new())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AddressOnRestart {
+    #[default]
+    Uncertain,
+    Kept,
+    Changes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -195,11 +244,13 @@ pub struct DiskProblem {
 pub struct Node {
     pub provider_id: String,
     pub instance_id: String,
+    pub system_uuid: String,
     pub hostname: String,
     pub ready: bool,
     pub boot_id: String,
     pub addresses: Vec<String>,
     pub control_plane: bool,
+    pub etcd: bool,
     pub cordoned: bool,
     pub cordon: Option<Cordon>,
     pub held: bool,

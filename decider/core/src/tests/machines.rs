@@ -20,6 +20,7 @@ fn bench(spec: Value, shape: fn(&mut Vm)) -> Bench {
         remediation: Remediation::SkippedByOthers,
         fence: Fence::InForce,
         eviction: None,
+        ..Default::default()
     };
     bench.tell(Input::Machine(machine_id(), Some(machine)));
     bench.add("host", &["a"], |vm| {

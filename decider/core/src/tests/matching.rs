@@ -53,3 +53,23 @@ fn what_is_in_doubt_is_not_guessed() {
         "several"
     );
 }
+
+#[test]
+fn the_system_uuid_beats_a_name() {
+    let mut nodes = Nodes::default();
+    for (name, uuid) in [("vm", "0b"), ("renamed", "0A"), ("blank", "")] {
+        let node = Node {
+            system_uuid: uuid.to_owned(),
+            ..Node::default()
+        };
+        nodes.set(&name.into(), Some(node));
+    }
+    let find = |uuid: &str| {
+        let vm = Vm {
+            firmware_uuid: uuid.to_owned(),
+            ..Vm::default()
+        };
+        nodes.find(&vm_id("vm"), &vm).unwrap().to_string()
+    };
+    assert_eq!(["0a", "0c", ""].map(find), ["renamed", "vm", "vm"]);
+}

@@ -383,9 +383,7 @@ fn vmim(name: &str, state: MigrationState) -> Migration {
     Migration {
         name: name.to_owned(),
         state,
-        withdrawn: false,
-        message: String::new(),
-        ended: None,
+        ..Migration::default()
     }
 }
 

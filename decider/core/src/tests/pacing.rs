@@ -43,6 +43,7 @@ fn other_peoples_migrations_fill_the_clusters_slots_until_the_line_has_stalled()
                 withdrawn: false,
                 message: String::new(),
                 ended: None,
+                ..Default::default()
             }];
         });
     }

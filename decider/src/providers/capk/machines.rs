@@ -125,6 +125,7 @@ impl Machines {
             remediation: self.remediation(machine),
             fence,
             eviction: kubevirt_machine.eviction.clone(),
+            ..Default::default()
         })
     }
 

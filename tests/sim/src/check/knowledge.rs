@@ -93,6 +93,7 @@ impl Knowledge {
                 self.paused.insert(infra.clone());
             }
             Input::Control(infra, _) => drop(self.paused.remove(infra)),
+            Input::IdleSince(_) | Input::Pool(..) => {}
             Input::InfraSnapshot(infra, update) => {
                 self.on_input(&Input::InfraLost(infra.clone()), now);
                 self.vms.retain(|id, _| id.infra != *infra);

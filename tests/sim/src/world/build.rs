@@ -129,6 +129,7 @@ impl World {
                     remediation: Remediation::Allowed,
                     fence,
                     eviction: None,
+                    ..Default::default()
                 }),
                 capk_cordoned: false,
             };

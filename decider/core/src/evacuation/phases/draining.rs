@@ -14,7 +14,6 @@ use crate::{
         state::{Draining, Facts, Stage, Waiting},
         wait::Wait,
     },
-    machine::Remediation,
     view::{Owner, Report},
 };
 
@@ -64,11 +63,7 @@ impl Draining {
         }
 
         if report.is_some_and(|report| report.is_done() || fault!("any-report-is-drained")) {
-            if !expired
-                && cx
-                    .machine()
-                    .is_some_and(|it| it.remediation == Remediation::Allowed)
-            {
+            if !expired && cx.machine().is_some_and(|it| it.remediation.is_possible()) {
                 let trouble = cx.machine_trouble().map(|report| report.message.clone());
                 return Next::Stay(Wait::HoldingRemediation(trouble));
             }

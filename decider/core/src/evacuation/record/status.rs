@@ -306,6 +306,11 @@ pub struct DrainProgress {
     pub pods_lost: u32,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub lost: Vec<LostPod>,
+    /// Pods that were deleted past their PodDisruptionBudget, or whatever else held them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pods_forced: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub forced: Vec<Blocker>,
 }
 
 /// A pod that the drain is waiting for.

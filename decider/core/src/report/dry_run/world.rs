@@ -36,9 +36,7 @@ impl DryRun {
                     vm.migrations = vec![Migration {
                         name,
                         state,
-                        withdrawn: false,
-                        message: String::new(),
-                        ended: None,
+                        ..Migration::default()
                     }]
                 });
             }

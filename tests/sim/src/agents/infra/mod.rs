@@ -117,6 +117,7 @@ pub fn preflight(world: &World, vm: usize) -> Preflight {
         no_other_host: None,
         needs_new_machine: because(it.ephemeral || (it.run == Run::Manual && finished)),
         disk_problems: disks.into_iter().collect(),
+        ..Default::default()
     }
 }
 
@@ -151,10 +152,12 @@ fn see(world: &World, index: usize) -> Option<Seen> {
             post_copy: vmi.post_copy,
             memory_bytes: 1 << 30,
             addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
+            ..Default::default()
         }),
         migrations: Vec::new(),
         preflight: (vm.vmi.as_ref().and_then(|vmi| vmi.mark))
             .map(|_| Box::new(preflight(world, index))),
+        ..Default::default()
     };
     Some(Seen {
         vm: view,
@@ -180,6 +183,7 @@ impl VmState {
             withdrawn: vmim.withdrawn,
             message: String::new(),
             ended: vmim.ended.map(timestamp),
+            ..Default::default()
         });
         let mut vm = seen.vm.clone();
         vm.migrations = migrations.collect();
