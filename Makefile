@@ -10,7 +10,7 @@ tool = "$$($(DEV) tools $(1))"
 # The simulation switches on the fault points of whatever is built together with it.
 PRODUCT := --workspace --exclude decant-tests --exclude decant-sim
 
-.PHONY: build debug demo sandbox test released test-upgrade lint generate image bench soak
+.PHONY: build debug demo sandbox test test-nodes released test-upgrade lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
@@ -29,6 +29,14 @@ sandbox: debug
 test: debug
 	@$(DEV) tools >/dev/null
 	cargo test --locked --workspace --no-fail-fast -- $(ONLY)
+
+# Real kubelets, in namespaces of their own. The tests run as root, one at a time, in one cluster.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+test-nodes:
+	tests/nodes/static.sh
+	cargo build --locked --workspace
+	cargo test --locked --workspace --test nodes \
+		--config 'target."cfg(unix)".runner="$(SUDO) $(abspath $(DEV)) isolate"' -- --test-threads 1 $(ONLY)
 
 # The four programs of the last release, from this repository's history, in target/released/.
 released:

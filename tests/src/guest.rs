@@ -163,11 +163,11 @@ impl Guest {
     }
 }
 
-/// A pod labelled `app=APP`. No image is ever pulled.
+/// A pod labelled `app=APP`.
 pub fn pod_template(app: &str) -> Value {
     json!({
         "metadata": {"labels": {"app": app}},
-        "spec": {"containers": [{"name": "main", "image": "none"}]},
+        "spec": {"containers": [{"name": "main", "image": crate::nodes::IMAGE}]},
     })
 }
 

@@ -11,6 +11,7 @@ pub mod demo;
 pub mod guest;
 pub mod harness;
 pub mod kubevirt;
+pub mod nodes;
 pub mod process;
 mod runner;
 pub mod tools;

@@ -1,12 +1,13 @@
 //! The developer's commands behind `make`.
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use decant_tests::{
     bench::{self, Benchmark},
     block_on, demo, log_dir,
+    nodes::{self, Stage},
     tools::Tool,
     upgrade,
 };
@@ -26,13 +27,25 @@ enum Command {
     Bench { names: Vec<Benchmark> },
     /// Upgrade from the last release while evacuations are in every phase
     Upgrade,
-    /// Fetch outside programs, all by default, where they are missing, and print their paths
+    /// Fetch outside programs, by default those of `make test` and `make lint`, where they are missing, and print their paths
     Tools { names: Vec<Tool> },
+    /// Run a test of real kubelets in namespaces of its own; needs root
+    Isolate {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<OsString>,
+    },
+    #[command(subcommand, hide = true)]
+    Stage(Stage),
 }
 
 fn main() -> ExitCode {
-    match block_on(run(Command::parse())) {
-        Ok(()) => ExitCode::SUCCESS,
+    let result = match Command::parse() {
+        // A process that enters a cgroup or a namespace must have no other thread.
+        Command::Stage(stage) => stage.run(),
+        command => block_on(run(command)),
+    };
+    match result {
+        Ok(code) => code,
         Err(error) => {
             eprintln!("{error:#}");
             if log_dir().exists() {
@@ -43,7 +56,7 @@ fn main() -> ExitCode {
     }
 }
 
-async fn run(command: Command) -> Result<()> {
+async fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Demo { svg } => demo::play(&svg).await?,
         Command::Sandbox => demo::leave_running().await?,
@@ -58,11 +71,15 @@ async fn run(command: Command) -> Result<()> {
         Command::Upgrade => upgrade::run().await?,
         Command::Tools { names } => {
             for tool in or_all(&names) {
-                println!("{}", tool.path()?.display());
+                if !(names.is_empty() && tool.is_only_for_nodes()) {
+                    println!("{}", tool.path()?.display());
+                }
             }
         }
+        Command::Isolate { command } => return nodes::isolate(&command).await,
+        Command::Stage(_) => unreachable!("main runs it"),
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 fn or_all<T: ValueEnum>(named: &[T]) -> &[T] {

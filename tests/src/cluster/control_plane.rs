@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use tokio::{net::TcpStream, sync::OnceCell};
 
 use crate::{
+    nodes::CONTROL,
     process::{Port, Process, scratch},
     runner::logs,
     tools::Tool,
@@ -25,11 +26,11 @@ const CONTROLLERS: &str = "clusterrole-aggregation-controller,daemonset-controll
 /// Each of these waits for a controller that does not run.
 const UNUSED_ADMISSION: &str = "ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection";
 
-/// Self-signed, for loopback.
+/// Self-signed, for loopback and for where real kubelets and their pods find an API server.
 pub(crate) static CERTIFICATE: LazyLock<rcgen::CertifiedKey<rcgen::KeyPair>> =
     LazyLock::new(|| {
-        rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])
-            .expect("a certificate")
+        let names = ["localhost", "127.0.0.1", &CONTROL.to_string(), "10.96.0.1"];
+        rcgen::generate_simple_self_signed(names.map(String::from)).expect("a certificate")
     });
 
 /// The certificate in base64, as kubeconfigs and webhook configurations hold it.
@@ -70,22 +71,35 @@ async fn etcd() -> Result<&'static Etcd> {
     .await
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kubelets {
+    StandIn,
+    /// They and their pods need every controller, and an API server on the nodes' bridge.
+    Real,
+}
+
 /// Where a cluster is and who may enter.
 pub(super) struct Site {
     pub name: String,
     pub port: Port,
     pub token: String,
     pub folder: TempDir,
+    pub kubelets: Kubelets,
 }
 
 impl Site {
-    pub fn new(name: String) -> Result<Self> {
+    pub fn new(name: String, kubelets: Kubelets) -> Result<Self> {
         let mut secret = [0; 16];
         let random = rustls::crypto::aws_lc_rs::default_provider().secure_random;
         random.fill(&mut secret).map_err(rustls::Error::from)?;
+        let mut port = Port::reserve()?;
+        if kubelets == Kubelets::Real {
+            port.addr.set_ip(CONTROL.into());
+        }
         let site = Self {
             name,
-            port: Port::reserve()?,
+            port,
+            kubelets,
             token: crate::hex(&secret),
             folder: scratch()?,
         };
@@ -137,10 +151,8 @@ impl Site {
             &format!("--etcd-servers=http://{}", etcd().await?.port),
             &format!("--etcd-prefix=/{}", self.name),
             &format!("--secure-port={}", self.port.addr.port()),
-            &format!("--disable-admission-plugins={UNUSED_ADMISSION}"),
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
+            &format!("--bind-address={}", self.port.addr.ip()),
+            &format!("--advertise-address={}", self.port.addr.ip()),
             "--service-cluster-ip-range=10.96.0.0/16",
             "--tls-cert-file=tls.crt",
             "--tls-private-key-file=tls.key",
@@ -154,6 +166,12 @@ impl Site {
             "--enable-priority-and-fairness=false",
             "--profiling=false",
         ]);
+        match self.kubelets {
+            Kubelets::StandIn => command
+                .arg(format!("--disable-admission-plugins={UNUSED_ADMISSION}"))
+                .arg("--endpoint-reconciler-type=none"),
+            Kubelets::Real => command.arg("--kubelet-preferred-address-types=InternalIP"),
+        };
         command.args(extra);
         self.start(command, "apiserver")
     }
@@ -173,7 +191,13 @@ impl Site {
             anyhow::Ok(command)
         };
         let mut manager = command(Tool::KubeControllerManager)?;
-        manager.arg(format!("--controllers={CONTROLLERS}"));
+        match self.kubelets {
+            Kubelets::StandIn => manager.arg(format!("--controllers={CONTROLLERS}")),
+            Kubelets::Real => manager.current_dir(&self.folder).args([
+                "--root-ca-file=tls.crt",
+                "--service-account-private-key-file=tls.key",
+            ]),
+        };
         Ok([
             self.start(manager, "controller-manager")?,
             self.start(command(Tool::KubeScheduler)?, "scheduler")?,

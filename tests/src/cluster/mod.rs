@@ -20,8 +20,8 @@ use std::{
 use anyhow::{Context, Result};
 pub use api::refusal;
 pub(crate) use control_plane::CERTIFICATE;
-use control_plane::Site;
 pub use control_plane::{ADMIN, ca_bundle};
+use control_plane::{Kubelets, Site};
 use kube::config::Kubeconfig;
 pub use object::Object;
 use serde_json::{Value, json};
@@ -93,10 +93,19 @@ impl Cluster {
 
     /// Like [`Cluster::start`], with more flags for the API server.
     pub async fn start_with(name: &str, flags: &[&str]) -> Result<Self> {
+        Self::start_on(Kubelets::StandIn, name, flags).await
+    }
+
+    /// A cluster without the kubelets' stand-in, for [`crate::nodes::Node`]s to join.
+    pub async fn start_for_kubelets(name: &str) -> Result<Self> {
+        Self::start_on(Kubelets::Real, name, &[]).await
+    }
+
+    async fn start_on(kubelets: Kubelets, name: &str, flags: &[&str]) -> Result<Self> {
         // An API server takes both cores to start, so many at once would all be late together.
         static STARTING: Mutex<()> = Mutex::const_new(());
         let _turn = STARTING.lock().await;
-        let site = Site::new(unique(&format!("{name}-")))?;
+        let site = Site::new(unique(&format!("{name}-")), kubelets)?;
         let mut cluster = Self {
             client: connect(&site.file("kubeconfig")).await?,
             site: site.into(),
@@ -105,11 +114,13 @@ impl Cluster {
         };
         let mut api_server = cluster.site.start_api_server(flags).await?;
         cluster.await_ready(&mut api_server).await?;
-        let kubelet = kubelet::run(cluster.clone());
-        cluster.spawn(async {
-            kubelet.await;
-            Ok(())
-        });
+        if kubelets == Kubelets::StandIn {
+            let kubelet = kubelet::run(cluster.clone());
+            cluster.spawn(async {
+                kubelet.await;
+                Ok(())
+            });
+        }
         cluster.processes = Some(Arc::new(Processes {
             api_server: api_server.into(),
             _controllers: cluster.site.start_controllers()?,

@@ -58,16 +58,24 @@ impl Infra {
 
     /// One of the test's own.
     pub async fn start() -> Result<Self> {
-        Self::start_with(std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from)).await
+        Self::on(Cluster::start("infra").await?).await
+    }
+
+    /// Adds the stand-in to a cluster of the test's own.
+    pub async fn on(cluster: Cluster) -> Result<Self> {
+        Self::with_crds(
+            cluster,
+            std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from),
+        )
+        .await
     }
 
     /// One of the test's own, whose CRDs accept any content.
     pub async fn start_without_schemas() -> Result<Self> {
-        Self::start_with(None).await
+        Self::with_crds(Cluster::start("infra").await?, None).await
     }
 
-    async fn start_with(upstream: Option<PathBuf>) -> Result<Self> {
-        let cluster = Cluster::start("infra").await?;
+    async fn with_crds(cluster: Cluster, upstream: Option<PathBuf>) -> Result<Self> {
         let minimal = repository().join("tests/crds");
         let folders: Vec<_> = upstream.iter().chain([&minimal]).map(|p| &**p).collect();
         cluster.install_crds(&folders).await?;

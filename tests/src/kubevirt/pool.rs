@@ -41,8 +41,23 @@ impl Pool {
 
     pub async fn named(infra: &Infra, namespace: &str, hosts: Vec<String>) -> Result<Self> {
         for host in &hosts {
-            let node = json!({"metadata": {"name": host, "labels": {POOL: namespace, "kubevirt.io/schedulable": "true"}}});
-            infra.boot_node(node, "192.0.2.1").await?;
+            infra.add_node(host).await?;
+        }
+        Self::of_hosts(infra, namespace, hosts).await
+    }
+
+    /// A pool of Nodes that exist already.
+    pub async fn of_hosts(infra: &Infra, namespace: &str, hosts: Vec<String>) -> Result<Self> {
+        for host in &hosts {
+            let labels = json!({POOL: namespace, "kubevirt.io/schedulable": "true"});
+            infra
+                .patch(
+                    kind::NODE,
+                    "",
+                    host,
+                    json!({"metadata": {"labels": labels}}),
+                )
+                .await?;
         }
         let state = Arc::new(State {
             cluster: infra.weak(),

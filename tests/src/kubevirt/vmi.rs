@@ -40,7 +40,7 @@ pub(super) fn launcher(vmi: &Value) -> Value {
             "ownerReferences": owner(kind::VMI, vmi),
         },
         "spec": {
-            "containers": [{"name": "compute", "image": "none"}],
+            "containers": [{"name": "compute", "image": crate::nodes::IMAGE}],
             "nodeSelector": spec["nodeSelector"],
             "affinity": spec["affinity"],
             "tolerations": spec["tolerations"],

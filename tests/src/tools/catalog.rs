@@ -6,6 +6,7 @@ const HELM: &str = "4.2.0";
 const BUF: &str = "1.66.0";
 const GRPCURL: &str = "1.9.3";
 const ACTIONLINT: &str = "1.7.12";
+const COREDNS: &str = "1.8.4";
 const PROMETHEUS: &str = "2.53.0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -21,6 +22,9 @@ pub enum Tool {
     Promtool,
     Shellcheck,
     Actionlint,
+    Kubelet,
+    KubeProxy,
+    Coredns,
 }
 
 /// A project's own download for Linux. `folder` is a URL without its scheme.
@@ -33,6 +37,23 @@ pub(super) struct Release {
 }
 
 impl Tool {
+    /// What `make test-nodes` runs.
+    pub const FOR_NODES: [Self; 9] = [
+        Self::Etcd,
+        Self::KubeApiserver,
+        Self::KubeControllerManager,
+        Self::KubeScheduler,
+        Self::Kubectl,
+        Self::Helm,
+        Self::Kubelet,
+        Self::KubeProxy,
+        Self::Coredns,
+    ];
+
+    pub fn is_only_for_nodes(self) -> bool {
+        matches!(self, Self::Kubelet | Self::KubeProxy | Self::Coredns)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Etcd => "etcd",
@@ -46,19 +67,27 @@ impl Tool {
             Self::Promtool => "promtool",
             Self::Shellcheck => "shellcheck",
             Self::Actionlint => "actionlint",
+            Self::Kubelet => "kubelet",
+            Self::KubeProxy => "kube-proxy",
+            Self::Coredns => "coredns",
         }
     }
 
     /// A name for its cache, and conda-forge's package where there is one.
     pub(super) fn package(self) -> String {
         match self {
-            Self::KubeApiserver | Self::KubeControllerManager | Self::KubeScheduler => {
+            Self::KubeApiserver
+            | Self::KubeControllerManager
+            | Self::KubeScheduler
+            | Self::Kubelet
+            | Self::KubeProxy => {
                 format!("kubernetes-server={KUBERNETES}")
             }
             Self::Kubectl => format!("kubernetes-client={KUBERNETES}"),
             Self::Helm => format!("kubernetes-helm={HELM}"),
             Self::Buf => format!("buf={BUF}"),
             Self::Actionlint => format!("actionlint={ACTIONLINT}"),
+            Self::Coredns => format!("coredns={COREDNS}"),
             Self::Etcd | Self::Grpcurl | Self::Promtool | Self::Shellcheck => self.name().into(),
         }
     }
@@ -88,6 +117,8 @@ impl Tool {
             Self::KubeApiserver
             | Self::KubeControllerManager
             | Self::KubeScheduler
+            | Self::Kubelet
+            | Self::KubeProxy
             | Self::Kubectl => Release {
                 folder: format!("dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}"),
                 file: name.into(),
@@ -138,6 +169,12 @@ impl Tool {
                 format!("actionlint_{ACTIONLINT}_checksums.txt"),
                 name.into(),
             ),
+            Self::Coredns => Release {
+                folder: github("coredns/coredns", COREDNS),
+                file: format!("coredns_{COREDNS}_linux_{arch}.tgz"),
+                checksums: format!("coredns_{COREDNS}_linux_{arch}.tgz.sha256"),
+                member: Some(name.into()),
+            },
             Self::Shellcheck => return None,
         })
     }
