@@ -51,7 +51,7 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
     };
     let leadership = server.leadership.clone();
     let agents = AgentServiceServer::new(AgentApi::new(runner.handle(), server.renewer.clone()));
-    let operators = DeciderServiceServer::new(DeciderApi::new(runner.handle()));
+    let operators = DeciderServiceServer::new(DeciderApi::new(runner.handle(), &leadership));
     server
         .serve(Routes::new(agents).add_service(operators))
         .await?;

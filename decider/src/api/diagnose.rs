@@ -2,6 +2,7 @@
 
 use decant_proto::v1::{DiagnoseResponse, Finding, InfraCluster};
 
+use super::agent_findings;
 use crate::{leader::Snapshot, providers::capk::Coverage};
 
 /// More than anyone reads. The rest are counted.
@@ -22,7 +23,9 @@ pub fn diagnose(Snapshot { core, roster, .. }: &Snapshot, capk: &Coverage) -> Di
         findings.extend(shortened(all.collect()));
     }
     explain_fences(&mut findings, capk);
-    for agent in roster.list(core) {
+    let agents = roster.list(core);
+    agent_findings::add(&mut findings, &agents);
+    for agent in agents {
         if let Some(cluster) = agent.cluster {
             findings.extend(of_kubevirt(&agent.name, cluster));
         }

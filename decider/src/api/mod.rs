@@ -1,8 +1,10 @@
 //! The decider's two gRPC services. The server has checked each caller's role by the time it is here.
 
+mod agent_findings;
 mod diagnose;
 mod link;
 mod names;
+mod new_term;
 mod orders;
 mod plan;
 mod read;
@@ -11,10 +13,11 @@ use decant_core::record::OrderKind;
 use decant_proto::v1::{
     agent_service_server::AgentService, decider_service_server::DeciderService, *,
 };
+use decant_runtime::lease::Leadership;
 use futures::stream::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use self::orders::Caller;
+use self::{new_term::NewTerm, orders::Caller};
 use crate::{
     leader::{LeaderHandle, Snapshot, Workers},
     server::Renewer,
@@ -53,23 +56,29 @@ impl AgentService for AgentApi {
 pub struct DeciderApi {
     handle: LeaderHandle,
     plans: Workers,
+    new_term: NewTerm,
 }
 
 impl DeciderApi {
-    pub fn new(handle: LeaderHandle) -> Self {
+    pub fn new(handle: LeaderHandle, leadership: &Leadership) -> Self {
         Self {
             handle,
+            new_term: NewTerm(leadership.state()),
             plans: Workers::new(PLANS_AT_ONCE),
         }
     }
 
-    async fn read<Q: Send + 'static, A: Send + 'static>(
+    async fn read<Q: Clone + Send + 'static, A: Send + 'static>(
         &self,
         request: Request<Q>,
         read: fn(&Snapshot, Q) -> Result<A, Status>,
+        is_partial: fn(&A) -> bool,
     ) -> Answer<A> {
         let request = request.into_inner();
-        let answer = self.handle.read(move |snapshot| read(snapshot, request));
+        let answer = self.new_term.patiently(is_partial, move || {
+            let request = request.clone();
+            self.handle.read(move |snapshot| read(snapshot, request))
+        });
         answer.await.map(Response::new)
     }
 }
@@ -82,47 +91,54 @@ impl DeciderService for DeciderApi {
         &self,
         request: Request<ListEvacuationsRequest>,
     ) -> Answer<ListEvacuationsResponse> {
-        self.read(request, read::list_evacuations).await
+        self.read(request, read::list_evacuations, |_| false).await
     }
 
     async fn get_evacuation(
         &self,
         request: Request<GetEvacuationRequest>,
     ) -> Answer<GetEvacuationResponse> {
-        self.read(request, read::get_evacuation).await
+        self.read(request, read::get_evacuation, |_| false).await
     }
 
     async fn watch_evacuations(
         &self,
         request: Request<WatchEvacuationsRequest>,
     ) -> Answer<Self::WatchEvacuationsStream> {
-        let stream = self.handle.read_with(
-            |leader| leader.changes.subscribe(),
-            |snapshot, changes| read::watch_evacuations(snapshot, changes, request.into_inner()),
-        );
+        let watch = || {
+            let request = request.get_ref().clone();
+            self.handle.read_with(
+                |leader| leader.changes.subscribe(),
+                |snapshot, changes| read::watch_evacuations(snapshot, changes, request),
+            )
+        };
+        let stream = self.new_term.patiently(|_| false, watch);
         stream.await.map(Response::new)
     }
 
     async fn list_agents(&self, request: Request<ListAgentsRequest>) -> Answer<ListAgentsResponse> {
-        self.read(request, read::list_agents).await
+        self.read(request, read::list_agents, |_| false).await
     }
 
     async fn list_hosts(&self, request: Request<ListHostsRequest>) -> Answer<ListHostsResponse> {
-        self.read(request, read::list_hosts).await
+        self.read(request, read::list_hosts, new_term::lacks_hosts)
+            .await
     }
 
     async fn diagnose(&self, _: Request<DiagnoseRequest>) -> Answer<DiagnoseResponse> {
-        let findings = self.handle.read_with(
-            |leader| leader.capk.coverage(),
-            |snapshot, coverage| Ok(diagnose::diagnose(snapshot, &coverage)),
-        );
+        let findings = self.new_term.patiently(new_term::lacks_agents, || {
+            self.handle.read_with(
+                |leader| leader.capk.coverage(),
+                |snapshot, coverage| Ok(diagnose::diagnose(snapshot, &coverage)),
+            )
+        });
         findings.await.map(Response::new)
     }
 
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
-        plan::plan(&self.handle, &self.plans, request.into_inner())
-            .await
-            .map(Response::new)
+        let plan = || plan::plan(&self.handle, &self.plans, request.get_ref().clone());
+        let plan = self.new_term.patiently(|_| false, plan);
+        plan.await.map(Response::new)
     }
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Answer<CancelResponse> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{Core, HostId, InfraName, VmId, record::Record};
 use decant_runtime::text;
-use tonic::Status;
+use tonic::{Code, Status};
 
 const SUGGESTIONS: usize = 3;
 const CHOICES: usize = 8;
@@ -19,6 +19,34 @@ pub fn host(core: &Core, typed: &str) -> Result<HostId, Status> {
             .into_iter()
             .map(|host| (host.to_string(), host)),
     )
+    .map_err(|status| unless_unseen(core, typed, status))
+}
+
+/// What is not found may be in an infra cluster that cannot be seen (invariant 11).
+fn unless_unseen(core: &Core, typed: &str, status: Status) -> Status {
+    let infras = core.infras();
+    let is_away = |infra: &&InfraName| {
+        let any_host = HostId {
+            infra: (*infra).clone(),
+            name: "".into(),
+        };
+        core.host(&any_host).stale
+    };
+    let away: Vec<_> = infras.iter().copied().filter(is_away).collect();
+    if status.code() != Code::NotFound || (away.is_empty() && !infras.is_empty()) {
+        return status;
+    }
+    let why = match away.is_empty() {
+        true => "no infra actuator has reported yet".to_owned(),
+        false => format!(
+            "the actuator of {} is away",
+            list(away.iter().map(|infra| infra.as_str()), CHOICES)
+        ),
+    };
+    Status::unavailable(format!(
+        "{why}, so it is not known whether there is a {:?}; see `decant agents`",
+        text::line(typed)
+    ))
 }
 
 /// Like [`host`] for each, without going through all the hosts for each.
@@ -70,7 +98,8 @@ pub fn evacuation<'a>(core: &'a Core, typed: &str) -> Result<&'a Record, Status>
         "VM",
         typed,
         vms.into_iter().map(|vm| (format!("{}/{vm}", vm.infra), vm)),
-    )?;
+    )
+    .map_err(|status| unless_unseen(core, typed, status))?;
     let records = core.records().filter(|record| record.spec.vm() == vm);
     let latest = records.max_by_key(|record| (record.is_active(), record.spec.attempt));
     latest.ok_or_else(|| {
@@ -135,8 +164,6 @@ fn list<'a>(names: impl ExactSizeIterator<Item = &'a str>, most: usize) -> Strin
 
 #[cfg(test)]
 mod tests {
-    use tonic::Code;
-
     use super::*;
 
     fn host(typed: &str) -> Result<&'static str, (Code, String)> {

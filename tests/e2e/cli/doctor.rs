@@ -3,8 +3,9 @@
 use anyhow::Result;
 use decant_tests::{
     Scenario, eventually,
-    harness::Program,
+    harness::{INFRA, Program},
     kind,
+    kubevirt::Vm,
     process::{Output, scratch},
     run,
 };
@@ -68,5 +69,52 @@ fn after_a_revocation_or_a_new_ca_the_fix_is_to_enrol() {
         ann.is_told(3, &["not from a CA in ca.crt", again])
             .await
             .map(drop)
+    })
+}
+
+#[test]
+fn a_cluster_without_kubevirt_is_not_ok_and_the_cause_is_the_actuators_own() {
+    run(async {
+        let mut s = Scenario::setup().start().await?;
+        let ann = Operator::enrol(&s).await?;
+        ann.runs("pause").await?.success()?;
+        ann.is_told(0, &["operator/ann has paused it", "decant resume"])
+            .await?;
+
+        s.infra_agent.kill().await?;
+        // A guest has no KubeVirt.
+        let launch = s
+            .install
+            .cluster_wide_actuator(INFRA, s.guest(), s.decider.addr());
+        s.infra_agent = launch.await?.start()?;
+        let parts = [
+            "error agents",
+            "install KubeVirt",
+            "warning kubevirt infra: not checked",
+        ];
+        Operator::enrol(&s)
+            .await?
+            .is_told(3, &parts)
+            .await
+            .map(drop)
+    })
+}
+
+#[test]
+fn a_vm_that_has_not_joined_is_an_error_only_beside_a_node_that_has_no_vm() {
+    run(async {
+        let s = Scenario::setup().start().await?;
+        s.add([s.vm("old"), Vm::new("booting").labelled(&s.guest().name)])
+            .await?;
+        let ann = Operator::enrol(&s).await?;
+        ann.is_told(0, &["warning vms", "booting: it has not joined"])
+            .await?;
+        s.guest().add_node("another-name").await?;
+        ann.is_told(
+            3,
+            &["error vms", "booting: no node", "decant.dev/node-name"],
+        )
+        .await
+        .map(drop)
     })
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod doctor;
+mod new_leader;
 mod orders;
 mod tunnel;
 mod views;

@@ -1,6 +1,6 @@
 //! What is wrong with the set-up, found before a drain meets it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Core, GuestId, NodeName, evacuation::context::Observed, machine::Fence};
 
@@ -78,6 +78,7 @@ impl Core {
         }
 
         let mut fences = BTreeMap::new();
+        let mut spare_nodes = BTreeMap::new();
         for (id, vm) in &self.fleet.vms {
             let Some(spec) = self.spec_if_marked(id, vm) else {
                 continue;
@@ -108,7 +109,19 @@ impl Core {
             } else if let Some(guest) = self.fleet.synced_guest(&spec.guest).filter(|_| vm.is_up())
             {
                 let how_many = match guest.nodes.fitting(id, vm, 2).len() {
-                    0 => "no node",
+                    // With a node left over, the two may well belong together.
+                    0 if *spare_nodes
+                        .entry(spec.guest.clone())
+                        .or_insert_with(|| self.has_node_without_vm(&spec.guest)) =>
+                    {
+                        "no node"
+                    }
+                    0 => {
+                        let message = format!("it has not joined guest {} yet", spec.guest);
+                        let fix = "nothing while it boots; if this lasts, look at its console";
+                        find(Check::Vms, false, id, &message, fix);
+                        continue;
+                    }
                     1 => continue,
                     _ => "more than one node",
                 };
@@ -161,6 +174,16 @@ impl Core {
         }
         findings.sort_by_key(|finding| finding.check);
         findings
+    }
+
+    fn has_node_without_vm(&self, id: &GuestId) -> bool {
+        self.fleet.synced_guest(id).is_some_and(|guest| {
+            let vms = self.fleet.vms_by_guest.get(id);
+            let taken: BTreeSet<_> = vms
+                .filter_map(|vm| guest.nodes.find(vm, &self.fleet.vms[vm]))
+                .collect();
+            taken.len() < guest.nodes.names().len()
+        })
     }
 
     /// Cordons with our mark whose evacuation is not on record.
