@@ -63,7 +63,7 @@ image:
 	deploy/image/publish.sh $(IMAGE)
 
 # `make bench ONLY=queue` runs one benchmark.
-bench:
+bench: released
 	cargo build --locked --release --workspace --exclude decant-sim
 	@$(TARGET)/release/decant-dev bench $(ONLY)
 

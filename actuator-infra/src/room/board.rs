@@ -7,7 +7,7 @@ use std::{
 
 use super::{Demand, Pods, peers::Groups};
 use crate::{
-    objects::{Host, Pod, Symbol, Taint},
+    objects::{Host, Pod, Resources, Symbol, Taint},
     preflight::Hosts,
 };
 
@@ -43,6 +43,8 @@ pub struct Board {
     pub(super) groups: Groups,
     /// What selectors, volumes, drains and taints say of each host, for each set of such rules.
     by_host_rules: HashMap<Symbol, Vec<Option<Unfit>>>,
+    /// Which hosts have each set of requests free, until something is placed.
+    by_requests: HashMap<Resources, Vec<bool>>,
 }
 
 impl Place {
@@ -96,6 +98,7 @@ impl Board {
             pods,
             groups: Groups::default(),
             by_host_rules: HashMap::new(),
+            by_requests: HashMap::new(),
         };
         (0..board.places.len()).for_each(|place| board.measure(place));
         board
@@ -124,6 +127,7 @@ impl Board {
             replaced.into_iter().for_each(|pod| self.put(pod));
             return Err(lack);
         };
+        self.by_requests.clear();
         self.places[chosen].booked = true;
         let host = self.places[chosen].id;
         self.put(Arc::new(Pod {
@@ -135,11 +139,21 @@ impl Board {
 
     /// Every host that could take it now, or what is lacking. Nothing moves.
     pub fn candidates(&mut self, demand: &Demand) -> Result<Vec<usize>, String> {
+        let requests = &demand.pod.shape.requests;
+        if !self.by_requests.contains_key(requests) {
+            let has_all = |place| self.short_of(demand, place).next().is_none();
+            let roomy = (0..self.places.len()).map(has_all).collect();
+            self.by_requests.insert(requests.clone(), roomy);
+        }
         let replaced = self.take(demand);
         let unfit = self.survey(demand);
-        let all: Vec<_> = (0..self.places.len())
-            .filter(|place| self.fits(demand, &unfit, *place))
-            .collect();
+        let roomy = self.large_enough(demand, &replaced);
+        let fits = |place: &usize| {
+            roomy[*place]
+                && unfit[*place].is_none()
+                && demand.leaves != Some(self.places[*place].id)
+        };
+        let all: Vec<_> = (0..self.places.len()).filter(fits).collect();
         let result = if all.is_empty() {
             Err(self.explain(demand, &unfit))
         } else {
@@ -147,6 +161,17 @@ impl Board {
         };
         replaced.into_iter().for_each(|pod| self.put(pod));
         result
+    }
+
+    /// Whether each host has all that it requests. Hundreds of VMs may be on their way, in a few
+    /// sizes, so each size is measured once, and again only where the VM's own pods have made room.
+    fn large_enough(&self, demand: &Demand, replaced: &[Arc<Pod>]) -> Vec<bool> {
+        let requests = &demand.pod.shape.requests;
+        let has_all = |place| self.short_of(demand, place).next().is_none();
+        let freed = replaced.iter().filter_map(|pod| self.index.get(&pod.host?));
+        let mut roomy = self.by_requests[requests].clone();
+        freed.for_each(|place| roomy[*place] = has_all(*place));
+        roomy
     }
 
     /// The pods that wait for the scheduler, but for those that no host is large enough for. A full

@@ -8,6 +8,7 @@ mod flood;
 mod guests;
 mod pdb;
 mod queue;
+mod restarts;
 mod scale;
 
 use std::time::Duration;
@@ -26,6 +27,8 @@ pub enum Benchmark {
     Failover,
     /// Forty migratable VMs on one host
     Queue,
+    /// Two hundred migratable VMs through failures and an outage, beside the last release
+    Restarts,
     /// One event in the core, in a small fleet and in a large one
     Events,
     /// A thousand tenants: latency, evacuations, failover, memory and idle load
@@ -44,6 +47,7 @@ impl Benchmark {
             Self::Guests => guests::run().await,
             Self::Failover => failover::run().await,
             Self::Queue => queue::run().await,
+            Self::Restarts => restarts::run().await,
             Self::Events => events::run(),
             Self::Scale => scale::run().await,
             Self::Large => scale::large::run().await,

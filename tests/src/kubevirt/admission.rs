@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{POOL, migration, state::Space, vmi};
+use super::{POOL, evacuation, migration, state::Space, vmi};
 use crate::{
     Object,
     cluster::{ADMIN, ca_bundle},
@@ -170,7 +170,8 @@ async fn create_migration(space: &Space, vmim: &Value) -> Result<Value> {
     if name.is_empty() {
         return Ok(deny(422, "vmiName is missing"));
     }
-    if !vmim["spec"]["priority"].is_null() {
+    let own = vmim["metadata"]["annotations"][evacuation::ANNOTATION].is_string();
+    if !vmim["spec"]["priority"].is_null() && !own {
         return Ok(deny(
             422,
             "Migration priority queue, only virt-controller is allowed to set priority field",

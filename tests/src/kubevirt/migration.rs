@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Object,
-    cluster::object::{merge, now, set_condition},
+    cluster::object::{merge, now, push, set_condition},
     kind,
 };
 
@@ -66,24 +66,36 @@ struct Job<'a> {
     slot: Option<Slot<'a>>,
 }
 
-/// Those who wait race for a freed slot, so as in KubeVirt they are not served in order.
+/// Those who wait race for a freed slot, so as in KubeVirt they are not served in order. Only
+/// KubeVirt's own evacuations go first.
 struct Slot<'a> {
     pool: &'a State,
     host: String,
+    since: Timestamp,
 }
 
 impl<'a> Slot<'a> {
-    fn take(pool: &'a State, host: &str) -> Option<Self> {
-        let mut memory = pool.memory();
-        let from_host = memory.slots.iter().filter(|source| *source == host).count();
-        let free = memory.slots.len() < memory.settings.migrations_per_cluster
-            && from_host < memory.settings.migrations_per_host;
-        free.then(|| {
-            memory.slots.push(host.into());
-            Self {
-                pool,
-                host: host.into(),
+    fn take(pool: &'a State, host: &str, vmim: &Value) -> Option<Self> {
+        let memory = &mut *pool.memory();
+        let has_slot = |host: &str| {
+            let from_host = memory.slots.iter().filter(|source| *source == host).count();
+            memory.slots.len() < memory.settings.migrations_per_cluster
+                && from_host < memory.settings.migrations_per_host
+        };
+        let critical = vmim["spec"]["priority"] == "system-critical";
+        let overtaken = !critical && memory.critical.values().any(|host| has_slot(host));
+        if overtaken || !has_slot(host) {
+            if critical {
+                memory.critical.insert(vmim.uid().into(), host.into());
             }
+            return None;
+        }
+        memory.critical.remove(vmim.uid());
+        memory.slots.push(host.into());
+        Some(Self {
+            pool,
+            host: host.into(),
+            since: Timestamp::now(),
         })
     }
 }
@@ -91,6 +103,7 @@ impl<'a> Slot<'a> {
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
         let mut memory = self.pool.memory();
+        memory.journal.slots.push(self.since..Timestamp::now());
         if let Some(index) = memory.slots.iter().position(|source| *source == self.host) {
             memory.slots.swap_remove(index);
         }
@@ -158,6 +171,16 @@ impl<'a> Job<'a> {
     async fn migrate(&mut self) -> Result<bool> {
         let (space, pool) = (self.space, self.pool());
         self.enter("Pending").await?;
+        if let Some(condition) = self.knobs().held_up_by {
+            self.status(|vmim| set_condition(vmim, condition, Some(json!({"status": "True"}))))
+                .await?;
+            let freed = pool.until(|| self.knobs().held_up_by.is_none().then_some(()));
+            if self.unless_stopped(true, freed).await.is_none() {
+                return Ok(false);
+            }
+            self.status(|vmim| set_condition(vmim, condition, None))
+                .await?;
+        }
         let turn = async {
             pool.delay(|| self.knobs().starts_after).await;
             pool.until(|| {
@@ -171,7 +194,10 @@ impl<'a> Job<'a> {
                 let ready = vmi.phase() == "Running"
                     && !vmi.terminating()
                     && source.text("/spec/nodeName") == host;
-                Some((ready.then(|| Slot::take(pool, host))??, source.clone()))
+                Some((
+                    ready.then(|| Slot::take(pool, host, self.vmim))??,
+                    source.clone(),
+                ))
             })
             .await
         };
@@ -192,7 +218,10 @@ impl<'a> Job<'a> {
                 .latest(&target)
                 .filter(|pod| pod.phase() == "Running")
         });
-        let Some(target) = self.unless_stopped(true, placed).await else {
+        // KubeVirt gives no reason on the VMIM: only the pod had one.
+        let limit = pool.memory().settings.unschedulable_timeout;
+        let placed = tokio::time::timeout(limit, placed);
+        let Some(Ok(target)) = self.unless_stopped(true, placed).await else {
             return Ok(false);
         };
         self.enter("Scheduled").await?;
@@ -217,10 +246,13 @@ impl<'a> Job<'a> {
         let mut pod = vmi::launcher(&self.vmi);
         let apart = json!({
             "topologyKey": "kubernetes.io/hostname",
-            "labelSelector": {"matchLabels": pod["metadata"]["labels"]},
+            "labelSelector": {"matchLabels": {vmi::CREATED_BY: self.vmi.uid()}},
         });
-        pod["spec"]["affinity"]["podAntiAffinity"] =
-            json!({"requiredDuringSchedulingIgnoredDuringExecution": [apart]});
+        let terms = &mut pod["spec"]["affinity"]["podAntiAffinity"];
+        push(
+            &mut terms["requiredDuringSchedulingIgnoredDuringExecution"],
+            apart,
+        );
         pod["metadata"]["labels"]["kubevirt.io/migrationJobUID"] = self.vmim.uid().into();
         pod
     }
@@ -253,7 +285,14 @@ impl<'a> Job<'a> {
         if self.vmi_ended() {
             return Ok(false);
         }
-        if copied.is_none() || self.knobs().fails {
+        let attempt = {
+            let attempts = &mut pool.memory().attempts;
+            *attempts
+                .entry(self.vmi.name().into())
+                .and_modify(|count| *count += 1)
+                .or_insert(1)
+        };
+        if copied.is_none() || self.knobs().fails || attempt <= self.knobs().fails_first {
             let reason = if copied.is_none() {
                 "Live migration aborted"
             } else {
@@ -303,6 +342,8 @@ impl<'a> Job<'a> {
         self.enter(if succeeded { "Succeeded" } else { "Failed" })
             .await?;
         self.slot = None;
+        self.pool().memory().critical.remove(self.vmim.uid());
+        self.pool().wake();
         let vmi = cluster
             .find(
                 kind::VMI,

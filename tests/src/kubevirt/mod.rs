@@ -4,6 +4,8 @@
 //! what it likes. Launcher pods are real pods, placed by the real scheduler.
 
 mod admission;
+mod evacuation;
+mod hotplug;
 mod migration;
 mod pool;
 mod server;

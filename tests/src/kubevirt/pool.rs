@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Object,
-    cluster::{refusal, unique},
+    cluster::{object::set_condition, refusal, unique},
     eventually, kind, log_dir,
     process::Process,
     tools::Tool,
@@ -170,6 +170,62 @@ impl Pool {
         self.state.wake();
     }
 
+    /// Sets how much memory a host has for pods. It starts with more than any test needs.
+    pub async fn set_memory(&self, host: usize, size: &str) -> Result<()> {
+        let status = json!({"status": {"allocatable": {"memory": size}}});
+        self.infra
+            .patch(
+                kind::NODE,
+                "",
+                &format!("{}/status", self.hosts[host]),
+                status,
+            )
+            .await
+            .map(drop)
+    }
+
+    /// Makes this a host's only taint, or with `None` removes all.
+    pub async fn set_taint(&self, host: usize, key: Option<&str>) -> Result<()> {
+        let taints = key.map(|key| json!([{"key": key, "effect": "NoSchedule"}]));
+        self.infra
+            .patch(
+                kind::NODE,
+                "",
+                &self.hosts[host],
+                json!({"spec": {"taints": taints}}),
+            )
+            .await
+            .map(drop)
+    }
+
+    /// Begins or ends a migration of a VM's volumes, as far as its conditions show.
+    pub async fn set_changing_volumes(&self, name: &str, changing: bool) -> Result<()> {
+        let set = |object: &mut Value| {
+            set_condition(
+                object,
+                vm::VOLUMES_CHANGE,
+                changing.then(|| json!({"status": "True"})),
+            );
+        };
+        let namespace = self.namespace_of(name);
+        self.infra.update(kind::VMI, &namespace, name, set).await?;
+        self.infra
+            .update(kind::VM, &namespace, &format!("{name}/status"), set)
+            .await
+    }
+
+    /// How many VMIs the stand-in has seen on these hosts. It costs no call.
+    pub fn vmis_on(&self, hosts: &[String]) -> usize {
+        let spaces = self.spaces.lock().unwrap();
+        let all = spaces.iter().flat_map(|space| space.vmis.all());
+        all.filter(|vmi| {
+            hosts
+                .iter()
+                .any(|host| host == vmi.text("/status/nodeName"))
+        })
+        .count()
+    }
+
     pub fn journal(&self) -> Journal {
         self.state.memory().journal.clone()
     }
@@ -200,6 +256,19 @@ impl Pool {
     pub async fn wait_unmarked(&self, name: &str) -> Result<Value> {
         self.wait_vmi(name, |vmi| vmi.text(vmi::MARK).is_empty())
             .await
+    }
+
+    /// Waits until so many migrations have begun to run.
+    pub async fn wait_running(&self, count: usize) -> Result<()> {
+        eventually(&format!("{count} migrations run"), async || {
+            let all = self.journal().migrations;
+            ensure!(
+                all.iter().filter(|it| it.started.is_some()).count() >= count,
+                "{all:?}"
+            );
+            Ok(())
+        })
+        .await
     }
 
     /// Waits until no VMIM is unfinished.

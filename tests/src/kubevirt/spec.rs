@@ -16,6 +16,10 @@ pub struct Migration {
     /// How long it stays Running. `None` is for ever.
     pub takes: Option<Duration>,
     pub fails: bool,
+    /// So many of the VM's first migrations fail.
+    pub fails_first: usize,
+    /// It stays Pending with this condition, and takes no slot.
+    pub held_up_by: Option<&'static str>,
     /// It runs in post-copy: it cannot be aborted, and a failure destroys the VMI.
     pub post_copy: bool,
     /// It carries on when its VMIM is deleted.
@@ -29,12 +33,22 @@ impl Migration {
         starts_after: Some(Duration::ZERO),
         takes: Some(Duration::from_millis(200)),
         fails: false,
+        fails_first: 0,
+        held_up_by: None,
         post_copy: false,
         ignores_abort: false,
         stuck_preparing: false,
     };
     pub const FAILS: Self = Self {
         fails: true,
+        ..Self::QUICK
+    };
+    pub const FAILS_ONCE: Self = Self {
+        fails_first: 1,
+        ..Self::QUICK
+    };
+    pub const OVER_QUOTA: Self = Self {
+        held_up_by: Some("migrationRejectedByResourceQuota"),
         ..Self::QUICK
     };
     pub const HANGS: Self = Self {
@@ -103,6 +117,8 @@ pub struct Vm {
     pub shutdown: Option<Duration>,
     /// A VMI with no VirtualMachine.
     pub standalone: bool,
+    /// Its first VMI has a hotplugged volume, which goes this long after its node is drained.
+    pub(super) unplugs_after: Option<Duration>,
     pub(super) definition: Value,
     pub(super) node: Value,
     pub(super) guest: Option<Cluster>,
@@ -123,6 +139,7 @@ impl Vm {
             boot: Boot::QUICK,
             shutdown: Some(Duration::ZERO),
             standalone: false,
+            unplugs_after: None,
             definition: json!({
                 "metadata": {"name": name},
                 "spec": {"runStrategy": "Always", "template": {"metadata": {}, "spec": spec}},
@@ -166,6 +183,23 @@ impl Vm {
             migratable: false,
             ..self
         }
+    }
+
+    /// It cannot migrate until its node has been drained for `lag`, and says so only after twice that.
+    pub fn with_hotplugged_volume(self, lag: Duration) -> Self {
+        Self {
+            unplugs_after: Some(lag),
+            ..self
+        }
+    }
+
+    pub fn evacuated_by_kubevirt(self) -> Self {
+        self.with_vmi(json!({"spec": {"evictionStrategy": "LiveMigrate"}}))
+    }
+
+    /// Its pods request as much.
+    pub fn memory(self, size: &str) -> Self {
+        self.with_vmi(json!({"spec": {"domain": {"memory": {"guest": size}}}}))
     }
 
     pub fn migration(self, migration: Migration) -> Self {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    ops::Range,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -34,6 +35,8 @@ pub struct Settings {
     pub migrations_per_host: usize,
     /// `false` is KubeVirt before 1.7.
     pub evacuate_cancel: bool,
+    /// A migration fails when its target pod has had no host for this long.
+    pub unschedulable_timeout: Duration,
 }
 
 impl Default for Settings {
@@ -42,6 +45,7 @@ impl Default for Settings {
             migrations_per_cluster: 5,
             migrations_per_host: 2,
             evacuate_cancel: true,
+            unschedulable_timeout: Duration::from_secs(300),
         }
     }
 }
@@ -53,6 +57,8 @@ pub struct Journal {
     pub deletions: Vec<Deletion>,
     /// The most VMIMs that were waiting or copying at once.
     pub most_in_flight: usize,
+    /// Each time that a migration held a slot.
+    pub slots: Vec<Range<Timestamp>>,
 }
 
 /// A VMIM was created.
@@ -90,6 +96,10 @@ pub(super) struct Memory {
     pub boots: HashMap<String, usize>,
     /// The source host of each migration that holds a slot.
     pub slots: Vec<String>,
+    /// The source host of each of KubeVirt's own evacuations that waits for one, by UID.
+    pub critical: HashMap<String, String>,
+    /// How many migrations of each VM have run to their end.
+    pub attempts: HashMap<String, usize>,
     pub in_flight: HashSet<String>,
     /// Who created a VMIM or deleted a VMI, and when, by UID.
     pub callers: HashMap<String, (String, Timestamp)>,

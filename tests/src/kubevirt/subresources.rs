@@ -12,6 +12,7 @@ use super::{state::Space, vm, vmi::MARK};
 use crate::{Object, cluster::object::merge, kind};
 
 pub(super) const GROUP: &str = "subresources.kubevirt.io";
+const DRAIN_TAINT: &str = "kubevirt.io/drain";
 
 pub(super) struct Call {
     pub resource: String,
@@ -90,6 +91,21 @@ impl Call {
             return Ok(self.not_found("virtualmachineinstance"));
         };
         let mark = vmi.text(MARK);
+        let host = vmi.text("/status/nodeName");
+        let node = space
+            .pool
+            .cluster
+            .find(kind::NODE, "", host)
+            .await?
+            .unwrap_or_default();
+        if node
+            .items("/spec/taints")
+            .iter()
+            .any(|taint| taint["key"] == DRAIN_TAINT)
+        {
+            let why = format!("Node \"{host}\" has NodeDrainTaintKey \"{DRAIN_TAINT}:NoSchedule\"");
+            return Ok(failure(StatusCode::BAD_REQUEST, "BadRequest", why));
+        }
         if !mark.is_empty() && self.body["evacuationNodeName"] != mark {
             return Ok(internal(
                 "the server rejected our request due to an error in our request",
@@ -125,6 +141,7 @@ impl Call {
             ("restart", _, None) => return conflict("VM is not running: Halted"),
             ("restart", _, Some(vmi)) => json!([{"action": "Stop", "uid": vmi.uid()}, start]),
             (_, _, Some(vmi)) if !vmi.finished() => return conflict("VM is already running"),
+            _ if vm.is(vm::MANUAL_RECOVERY) => return conflict("VM recovery required"),
             (_, strategy @ ("Always" | "Once"), _) => {
                 return conflict(&format!(
                     "{strategy} does not support manual start requests"

@@ -13,6 +13,8 @@ use crate::{
 };
 
 pub(super) const FINALIZER: &str = "kubevirt.io/virtualMachineControllerFinalize";
+pub(super) const VOLUMES_CHANGE: &str = "VolumesChange";
+pub(super) const MANUAL_RECOVERY: &str = "ManualRecoveryRequired";
 pub(super) const REQUESTS: &str = "/status/stateChangeRequests";
 
 pub(super) fn strategy(vm: &Value) -> &str {
@@ -66,6 +68,17 @@ async fn step(space: &Space, vm: &Value, vmi: Option<&Value>) -> Result<bool> {
     let (mut take_request, mut queue_start, mut acted) = (false, false, false);
     match vmi {
         None if vm.terminating() => return space.release(kind::VM, vm).await.map(|()| false),
+        // A VMI that went in the middle of a volume migration is never replaced.
+        None if vm.is(MANUAL_RECOVERY) => return Ok(false),
+        None if vm.is(VOLUMES_CHANGE) => {
+            let broken = |vm: &mut Value| {
+                set_condition(vm, MANUAL_RECOVERY, Some(json!({"status": "True"})))
+            };
+            return space
+                .edit_part(kind::VM, vm, "/status", broken)
+                .await
+                .map(|()| false);
+        }
         _ if asked_to_stop && vmi.is_none_or(|vmi| request["uid"] != vmi.uid()) => {
             take_request = true
         }

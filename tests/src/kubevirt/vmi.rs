@@ -12,7 +12,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
-    Deletion, WhileDown,
+    Deletion, WhileDown, evacuation, hotplug,
     state::{Space, owner, set_phase},
 };
 use crate::{
@@ -27,23 +27,28 @@ use crate::{
 pub(super) const FINALIZER: &str = "kubevirt.io/foregroundDeleteVirtualMachine";
 pub(super) const MARK: &str = "/status/evacuationNodeName";
 pub(super) const DOMAIN: &str = "kubevirt.io/domain";
-const CREATED_BY: &str = "kubevirt.io/created-by";
+pub(super) const CREATED_BY: &str = "kubevirt.io/created-by";
 
 /// A launcher pod that is placed as the VMI asks. It ends when the VMI's task ends it.
 pub(super) fn launcher(vmi: &Value) -> Value {
     let spec = &vmi["spec"];
+    let mut labels = vmi["metadata"]["labels"].clone();
+    labels["kubevirt.io"] = "virt-launcher".into();
+    labels[CREATED_BY] = vmi.uid().into();
+    let memory = spec["domain"]["memory"]["guest"].as_str().unwrap_or("0");
     json!({
         "metadata": {
             "generateName": format!("virt-launcher-{}-", vmi.name()),
-            "labels": {"kubevirt.io": "virt-launcher", CREATED_BY: vmi.uid()},
+            "labels": labels,
             "annotations": {DOMAIN: vmi.name(), kubelet::EXIT: "never"},
             "ownerReferences": owner(kind::VMI, vmi),
         },
         "spec": {
-            "containers": [{"name": "compute", "image": crate::nodes::IMAGE}],
+            "containers": [{"name": "compute", "image": crate::nodes::IMAGE, "resources": {"requests": {"memory": memory}}}],
             "nodeSelector": spec["nodeSelector"],
             "affinity": spec["affinity"],
             "tolerations": spec["tolerations"],
+            "topologySpreadConstraints": spec["topologySpreadConstraints"],
         },
     })
 }
@@ -98,11 +103,13 @@ pub(super) async fn run(space: Arc<Space>, vmi: Arc<Value>) -> Result<()> {
     let running = placed.await;
     if let Some(pod) = &running {
         let address = next_address();
-        start(&space, &vmi, pod, &address).await?;
+        start(&space, &vmi, pod, first, &address).await?;
         let life = async {
             tokio::try_join!(
                 boot(&space, &vmi, first, &address),
-                mirror_mark(&space, &vmi)
+                mirror_mark(&space, &vmi),
+                evacuation::run(&space, &vmi),
+                hotplug::unplug_once_drained(&space, &vmi),
             )
         };
         let lost = || {
@@ -148,7 +155,7 @@ fn next_address() -> String {
     Ipv4Addr::from_bits(NEXT.fetch_add(1, Ordering::Relaxed)).to_string()
 }
 
-async fn start(space: &Space, vmi: &Value, pod: &Value, address: &str) -> Result<()> {
+async fn start(space: &Space, vmi: &Value, pod: &Value, first: bool, address: &str) -> Result<()> {
     let host = pod.text("/spec/nodeName");
     let migratable = match space.pool.knobs(vmi.name(), |vm| vm.migratable) {
         true => json!({"status": "True"}),
@@ -157,6 +164,10 @@ async fn start(space: &Space, vmi: &Value, pod: &Value, address: &str) -> Result
             "message": "cannot migrate VMI: a disk is not shared",
         }),
     };
+    let plugged = first
+        && space
+            .pool
+            .knobs(vmi.name(), |vm| vm.unplugs_after.is_some());
     space.pool.note(vmi, format!("runs on {host}"));
     space
         .edit(kind::VMI, vmi, |vmi| {
@@ -167,6 +178,9 @@ async fn start(space: &Space, vmi: &Value, pod: &Value, address: &str) -> Result
                 Some(json!({"status": "True", "lastTransitionTime": now()})),
             );
             set_condition(vmi, "LiveMigratable", Some(migratable.clone()));
+            if plugged {
+                hotplug::plug(vmi);
+            }
             vmi["metadata"]["labels"]["kubevirt.io/nodeName"] = host.into();
             vmi["status"]["nodeName"] = host.into();
             vmi["status"]["interfaces"] =

@@ -1,13 +1,13 @@
 //! The fleet's objects on a real API server, and the least of KubeVirt that moves them.
 //!
 //! The sandbox's stand-in runs a real pod for each VMI, which two cores cannot do for 10,000. Here
-//! the CRDs are bare, and a mark is a patch.
+//! the CRDs are bare, a mark is a patch, and the pods only hold room.
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use crate::{Cluster, Object, kind};
+use crate::{Cluster, Object, cluster::object::merge, kind};
 
 pub const GUESTS: usize = 1000;
 pub const NODES: usize = 10;
@@ -82,6 +82,41 @@ impl Member {
             .map(drop)
     }
 
+    /// With all that the scheduler reads of a real one, and its guest's VMs kept apart.
+    fn launcher(&self, vmi_uid: &str) -> Value {
+        let host = self.host.as_str();
+        let mut labels = self.labels();
+        for key in [
+            "kubevirt.io/vm",
+            "vm.kubevirt.io/name",
+            "vmi.kubevirt.io/id",
+            "name",
+        ] {
+            labels[key] = self.name.as_str().into();
+        }
+        labels["kubevirt.io"] = "virt-launcher".into();
+        labels["kubevirt.io/created-by"] = vmi_uid.into();
+        labels["kubevirt.io/nodeName"] = host.into();
+        let devices = json!({"devices.kubevirt.io/kvm": "1", "devices.kubevirt.io/tun": "1"});
+        let mut requests = json!({"cpu": "400m", "memory": "8480Mi", "ephemeral-storage": "50M"});
+        merge(&mut requests, &devices);
+        let apart = json!({
+            "topologyKey": "kubernetes.io/hostname",
+            "labelSelector": {"matchLabels": {"decant.dev/guest": self.guest}},
+        });
+        json!({
+            "metadata": {
+                "generateName": format!("virt-launcher-{}-", self.name),
+                "labels": labels, "annotations": {"kubevirt.io/domain": self.name},
+            },
+            "spec": {
+                "nodeName": host, "nodeSelector": {"kubevirt.io/schedulable": "true"},
+                "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+                "containers": [{"name": "compute", "image": "none", "resources": {"requests": requests, "limits": devices}}],
+            },
+        })
+    }
+
     fn labels(&self) -> Value {
         if self.guest.is_empty() {
             json!({})
@@ -150,17 +185,25 @@ pub async fn populate(cluster: &Cluster) -> Result<()> {
     })
     .await?;
     for_all(0..HOSTS, async |n| {
-        cluster
-            .ensure(
-                kind::NODE,
-                "",
-                json!({"metadata": {"name": format!("host-{n}")}}),
-            )
-            .await
+        let name = format!("host-{n}");
+        let labels = json!({"kubernetes.io/hostname": name, "kubevirt.io/schedulable": "true"});
+        let room = json!({
+            "cpu": "64", "memory": "512Gi", "ephemeral-storage": "100G", "pods": "110",
+            "devices.kubevirt.io/kvm": "1k", "devices.kubevirt.io/tun": "1k",
+        });
+        let host =
+            json!({"metadata": {"name": name, "labels": labels}, "status": {"allocatable": room}});
+        cluster.ensure(kind::NODE, "", host).await
     })
     .await?;
     for_all(0..VMS, async |index| {
-        Member::number(index).add(cluster).await
+        let vm = Member::number(index);
+        vm.add(cluster).await?;
+        let vmi = cluster.get(kind::VMI, &vm.namespace, &vm.name).await?;
+        cluster
+            .create(kind::POD, &vm.namespace, vm.launcher(vmi.uid()))
+            .await
+            .map(drop)
     })
     .await
 }

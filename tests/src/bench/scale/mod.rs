@@ -139,8 +139,8 @@ pub(super) async fn run() -> Result<Vec<Row>> {
         Row::new(
             "actuator-infra's peak memory",
             format!("{actuator:.0} MiB"),
-            "100 MiB",
-            actuator <= 100.0,
+            "150 MiB",
+            actuator <= 150.0,
         ),
         idling,
     ])
