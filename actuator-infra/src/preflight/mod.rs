@@ -43,11 +43,11 @@ pub fn check(subject: &Subject, hosts: Option<&Hosts>, storage: &impl Storage) -
         .filter_map(|(what, selector)| Some((what.to_owned(), selector.as_ref()?)))
         .chain(disks::local_volumes(key, vm, storage))
         .collect();
-    let host_disk = vm
-        .host_disk
-        .as_ref()
-        .map(|disk| format!("its hostDisk {disk} is a file on {host}"));
-    let pinned = host_disk.or_else(|| pinned(&rules, host, hosts));
+    let pinned = pinned(&rules, host, hosts).or_else(|| {
+        // KubeVirt does not tell the scheduler of a hostDisk.
+        let disk = vm.host_disk.as_ref()?;
+        Some(format!("its hostDisk {disk} is a file on {host}, and no node selector keeps it from starting elsewhere"))
+    });
     let no_other_host = hosts.and_then(|hosts| no_other_host(&rules, &vm.placement, host, hosts));
     WayBack {
         no_other_host: pinned.clone().or(no_other_host).unwrap_or_default(),

@@ -127,7 +127,7 @@ fn a_host_disk_pins_a_vm_unless_it_is_shared() {
         let vm = vm_with(json!({"volumes": [{"name": "a", "hostDisk": {"shared": shared}}]}));
         preflight(&vm, None, &Reads::default()).pinned
     };
-    assert_eq!(pinned(false), "its hostDisk a is a file on h1");
+    assert!(pinned(false).starts_with("its hostDisk a is a file on h1"));
     assert_eq!(pinned(true), "");
 }
 
