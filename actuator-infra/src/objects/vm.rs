@@ -16,7 +16,7 @@ pub struct Vm {
     pub uid: String,
     pub identity: Identity,
     strategy: RunStrategy,
-    deleting: bool,
+    pub deleting: bool,
     /// A stop is queued, with no start behind it.
     pub stop_requested: bool,
     pub start_requested: bool,

@@ -168,6 +168,7 @@ impl Entry {
             hostname: identity.hostname(key),
             capk_machine: identity.capk_machine.clone(),
             owner: owner.into(),
+            deleted: owner == v1::Owner::Stopping && self.vm.as_ref().is_none_or(|vm| vm.deleting),
             vmi: vmi.map(|vmi| vmi.describe(&self.pods, timeout)),
             migrations: self
                 .migrations

@@ -7,7 +7,7 @@ use crate::{leader::Snapshot, providers::capk::Coverage};
 
 /// More than anyone reads. The rest are counted.
 const FINDINGS_PER_CHECK: usize = 100;
-/// The first KubeVirt to have evacuate/cancel.
+/// The first KubeVirt to have evacuate/cancel, and to say that an eviction is the descheduler's.
 const CANCEL_SINCE: (u32, u32) = (1, 7);
 
 pub fn diagnose(Snapshot { core, roster, .. }: &Snapshot, capk: &Coverage) -> DiagnoseResponse {
@@ -67,15 +67,20 @@ fn of_kubevirt(infra: &str, cluster: InfraCluster) -> Vec<Finding> {
     };
     let version = &cluster.kubevirt_version;
     let old = release(version).is_some_and(|release| release < CANCEL_SINCE);
-    let old = old.then(|| {
+    let costs = [
+        "cannot clear a mark, so a cancelled evacuation leaves its mark behind",
+        "does not say which evictions are the descheduler's, so the descheduler can have a VM restarted",
+    ];
+    let costs = if old { &costs[..] } else { &[] };
+    let old = costs.iter().map(|cost| {
         warning(
-            format!("KubeVirt {version} cannot clear a mark, so a cancelled evacuation leaves its mark behind"),
+            format!("KubeVirt {version} {cost}"),
             "upgrade to KubeVirt 1.7 or later",
         )
     });
     let fix = "if the feature is wanted, install what is missing or give the infra actuator the right to read it";
     let limitations = cluster.limitations.into_iter().map(|it| warning(it, fix));
-    old.into_iter().chain(limitations).collect()
+    old.chain(limitations).collect()
 }
 
 /// The first two numbers of a version such as `v1.7.0`.
@@ -87,6 +92,20 @@ fn release(version: &str) -> Option<(u32, u32)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kubevirt_before_1_7_is_warned_of_for_the_descheduler() {
+        let warns = |version: &str| {
+            let cluster = InfraCluster {
+                kubevirt_version: version.into(),
+                ..InfraCluster::default()
+            };
+            of_kubevirt("infra", cluster)
+                .iter()
+                .any(|it| it.message.contains("descheduler"))
+        };
+        assert!(warns("v1.6.3") && !warns("v1.7.0") && !warns("v1.10.0") && !warns(""));
+    }
 
     #[test]
     fn a_long_list_of_findings_keeps_its_errors_and_counts_the_rest() {

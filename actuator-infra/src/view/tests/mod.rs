@@ -122,6 +122,15 @@ fn a_vmi_without_a_vm_is_told_from_one_whose_vm_has_gone() {
 }
 
 #[test]
+fn a_vm_that_is_deleted_is_told_from_one_that_is_halted() {
+    let mut view = View::complete();
+    view.delta_after(set_vmi(json!({})));
+    let mut deleted = |change| view.update(set_vm(change)).vms[0].deleted;
+    assert!(!deleted(json!({"spec": {"runStrategy": "Halted"}})));
+    assert!(deleted(json!({"metadata": {"deletionTimestamp": "now"}})));
+}
+
+#[test]
 fn a_stop_is_remembered_until_the_vm_runs_again() {
     let mut view = View::complete();
     let manual = |requests: Value| {
