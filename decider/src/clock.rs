@@ -34,6 +34,14 @@ impl Clock {
             .unwrap_or(Timestamp::MAX)
     }
 
+    /// What this clock showed when the machine's own showed `time`, which is taken to be past.
+    pub fn of_wall_time(&self, time: Timestamp) -> Timestamp {
+        let ago = Timestamp::now()
+            .duration_since(time)
+            .max(SignedDuration::ZERO);
+        self.now().checked_sub(ago).unwrap_or(Timestamp::MIN)
+    }
+
     /// When `time` comes; a day from now at most, since timers have their limits.
     pub fn instant(&self, time: Timestamp) -> Instant {
         let left = time

@@ -60,6 +60,7 @@ pub enum State {
 #[derive(Clone, Debug)]
 pub struct Term {
     epoch: u64,
+    last_renewal: Option<jiff::Timestamp>,
     began: Instant,
     expiry: Arc<Mutex<Instant>>,
     over: CancellationToken,
@@ -78,6 +79,12 @@ impl Term {
 
     pub fn epoch(&self) -> u64 {
         self.epoch
+    }
+
+    /// When the Lease was last renewed before this term, by the clock of the replica that did it.
+    /// It tells how long nobody has led, and has no part in the election.
+    pub fn last_renewal(&self) -> Option<jiff::Timestamp> {
+        self.last_renewal
     }
 
     /// Check this before each write and each command. It reads the clock itself, so it is right
@@ -288,8 +295,13 @@ impl Elector {
                     .and_then(|version| version.parse().ok());
                 self.highest = epoch.max(version.unwrap_or(0));
                 let expiry = Arc::new(Mutex::new(sent + trusted));
+                let before = self
+                    .lease
+                    .as_ref()
+                    .and_then(|it| it.spec.as_ref()?.renew_time.as_ref());
                 let term = Term {
                     epoch: self.highest,
+                    last_renewal: before.map(|time| time.0),
                     began: Instant::now(),
                     expiry,
                     over: CancellationToken::new(),

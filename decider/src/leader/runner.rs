@@ -193,6 +193,9 @@ impl LeaderRunner {
             needs_reconcile: false,
             tasks: JoinSet::new(),
         };
+        if let Some(renewal) = leader.term.last_renewal() {
+            leader.apply(Input::IdleSince(clock.of_wall_time(renewal)));
+        }
         let mut set_policies = policy_setter(self.client.clone());
         set_policies(&mut leader, first_policies.unwrap_or_default());
         set_controls(&mut leader, first_controls.unwrap_or_default());
