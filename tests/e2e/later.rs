@@ -50,7 +50,11 @@ fn a_later_releases_record_is_left_alone_with_an_alert_and_keeps_its_slot() {
             ensure!(s.deleted().is_empty() && s.guest().is_cordoned("a").await?);
             Ok(())
         })
-        .await
+        .await?;
+
+        let management = &s.install.management;
+        management.remove(kind::EVACUATION, &later).await?;
+        s.wait_empty(0).await
     });
 }
 

@@ -1,8 +1,11 @@
 //! Evacuation objects, read by a watch and written by compare-and-swap.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
-use decant_core::{EvacuationId, Written, record::Record};
+use decant_core::{EvacuationId, GuestId, Written, record::Record};
 use decant_runtime::k8s::{self, Event, Watch};
 use futures::stream::BoxStream;
 use kube::{
@@ -21,6 +24,8 @@ use crate::clock::Clock;
 
 /// Enough to keep an API server busy, and few enough for its fair queues not to refuse them.
 const WRITES_AT_ONCE: usize = 16;
+/// The hundreds of writes of one large guest leave turns free for the others (invariant 9).
+const WRITES_PER_GUEST: usize = WRITES_AT_ONCE / 2;
 
 #[derive(Clone)]
 pub struct Evacuations {
@@ -28,6 +33,8 @@ pub struct Evacuations {
     namespace: Arc<str>,
     api: Api<DynamicObject>,
     turns: Arc<Semaphore>,
+    /// Of the guests that have a write under way or waiting.
+    guest_turns: Arc<Mutex<HashMap<GuestId, Weak<Semaphore>>>>,
 }
 
 impl Evacuations {
@@ -39,7 +46,24 @@ impl Evacuations {
             namespace: namespace.into(),
             api,
             turns: Arc::new(Semaphore::new(WRITES_AT_ONCE)),
+            guest_turns: Arc::default(),
         }
+    }
+
+    fn turns_of(&self, guest: &GuestId) -> Arc<Semaphore> {
+        let mut all = self
+            .guest_turns
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if all.len() == all.capacity() {
+            all.retain(|_, turns| turns.strong_count() > 0);
+        }
+        let known = all.entry(guest.clone()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let turns = Arc::new(Semaphore::new(WRITES_PER_GUEST));
+            *known = Arc::downgrade(&turns);
+            turns
+        })
     }
 
     pub fn watch(
@@ -62,6 +86,7 @@ impl Evacuations {
     ) -> kube::Result<(Written, Version)> {
         // The limit includes the wait for a turn: the windows in a record must be fresh when stored.
         k8s::call(async {
+            let _guest_turn = self.turns_of(&record.spec.guest).acquire_owned().await;
             let _turn = self.turns.acquire().await;
             while may_write() {
                 let result = match &version {
@@ -176,4 +201,33 @@ fn is_label_value(text: &str) -> bool {
         && text.starts_with(alphanumeric)
         && text.ends_with(alphanumeric)
         && text.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use futures::{FutureExt, future::join_all};
+    use jiff::Timestamp;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn one_guests_writes_that_get_no_answer_leave_room_for_anothers() {
+        let silent = tower::service_fn(|_| {
+            std::future::pending::<Result<http::Response<kube::client::Body>, Infallible>>()
+        });
+        let store = Evacuations::new(Client::new(silent, "ns"), "ns");
+        let write = |guest: &'static str| {
+            let spec = json!({"infra": "i", "host": "h", "guest": guest, "vmi": {"namespace": "n", "name": "v", "uid": "1"}});
+            let record =
+                Record::damaged("e".into(), convert(&spec).unwrap(), Timestamp::UNIX_EPOCH);
+            store.write(record, None, Clock::local(), move || guest == "a/large")
+        };
+        let mut large = join_all((0..WRITES_AT_ONCE).map(|_| write("a/large")));
+        assert!((&mut large).now_or_never().is_none());
+        // It may not write, and is told so as soon as it has its turn.
+        assert!(write("a/small").now_or_never().is_some());
+        assert!(write("a/large").now_or_never().is_none());
+    }
 }

@@ -29,8 +29,10 @@ use crate::{
 const SIZES: [usize; 2] = [50, 500];
 const VMS_PER_HOST: usize = 10;
 const STRAY_CORDONS: usize = 5000;
-/// A guest's drains end this far apart, and its stray nodes change this often.
-const PACE: Duration = Duration::from_millis(40);
+/// A guest's drains end this far apart. Any faster, and the API server alone would fill two cores.
+const DRAIN: Duration = Duration::from_millis(120);
+/// One of the stray nodes changes this often.
+const CHANGE: Duration = Duration::from_millis(40);
 const SAMPLES: usize = 30;
 
 struct Bench {
@@ -76,7 +78,7 @@ pub async fn run() -> Result<Vec<Row>> {
     for size in SIZES {
         let nodes = members(size).iter().map(guests::node).collect();
         healthy.background(guests::play(bench.link(&healthy, size)?, nodes, || {
-            sleep(PACE)
+            sleep(DRAIN)
         }));
         bench.synced(size).await?;
     }
@@ -274,7 +276,7 @@ fn stray_cordons(mut link: Link, vms: &[Member]) -> impl Future<Output = ()> + u
     };
     let mut nodes: Vec<_> = (0..STRAY_CORDONS).map(node).collect();
     async move {
-        let (mut session, mut ticks) = (None, interval(PACE));
+        let (mut session, mut ticks) = (None, interval(CHANGE));
         for index in (0..STRAY_CORDONS).cycle() {
             tokio::select! {
                 event = link.next() => if let Event::Connected(new) = event {
