@@ -254,6 +254,9 @@ impl Leader {
                     self.apply(Input::Machine(id, machine));
                 }
             }
+            capk::Event::Pool(guest, name, replicas) => {
+                self.apply(Input::Pool(guest, name, replicas))
+            }
             capk::Event::Report {
                 machine,
                 generation,

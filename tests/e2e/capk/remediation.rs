@@ -1,6 +1,6 @@
 use decant_tests::{
     Object,
-    capk::{SKIP_REMEDIATION, annotation},
+    capk::{FINISHED, SKIP_REMEDIATION, annotation},
     kind,
     kubevirt::{Boot, Vm},
     run,
@@ -9,6 +9,8 @@ use serde_json::json;
 
 use super::*;
 use crate::support::{NONE, let_boot};
+
+const RESTARTING: &str = "decant.dev/restarting";
 
 fn skipped(machine: &Value) -> bool {
     annotation(machine, SKIP_REMEDIATION).is_some()
@@ -81,10 +83,59 @@ fn a_mark_of_ours_that_no_evacuation_explains_is_removed() {
         let capk = fenced(&s, Release::Main).await?;
         capk.add(Vm::new("a")).await?;
         let ours = format!("decant.dev/{}", s.install.namespace);
+        capk.annotate("a", RESTARTING, ours.clone().into()).await?;
+        capk.kubevirt_machine("a", |it| annotation(it, RESTARTING).is_none())
+            .await?;
         capk.edit_machine("a", json!({"annotations": {SKIP_REMEDIATION: ours}}))
             .await?;
         capk.machine("a", |machine| !skipped(machine))
             .await
             .map(drop)
+    });
+}
+
+#[test]
+fn a_restart_does_not_fail_the_machine_and_a_vm_that_stops_by_itself_still_does() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let capk = fenced(&s, Release::V0_1_10).await?;
+        // As a launcher pod that is slow to go, this keeps the finished VMI in CAPK's sight.
+        let hold = async |held: bool| {
+            let edit = |vmi: &mut Value| {
+                let finalizers = vmi["metadata"]["finalizers"].as_array_mut().unwrap();
+                finalizers.retain(|it| it != "test.decant.dev/slow");
+                finalizers.extend(held.then(|| "test.decant.dev/slow".into()));
+            };
+            s.infra.update(kind::VMI, &s.namespace, "a", edit).await
+        };
+        capk.add(Vm::new("a").not_migratable().run_strategy("RerunOnFailure"))
+            .await?;
+        // Someone else's annotation holds the health check off, and not the failure.
+        capk.edit_machine("a", json!({"annotations": {SKIP_REMEDIATION: ""}}))
+            .await?;
+        hold(true).await?;
+        s.mark_host(0).await?;
+        s.wait_vmi("a", |vmi| vmi.phase() == "Succeeded").await?;
+        let refusal = format!("{:#}", capk.reconcile("a").await.unwrap_err());
+        assert!(
+            refusal.contains("Decant is restarting this VM"),
+            "{refusal}"
+        );
+        let broken = json!({"status": {"failureMessage": "its label says that it is terminal"}});
+        let dry_run = "a/status?dryRun=All";
+        capk.account
+            .patch(kind::KUBEVIRT_MACHINE, &s.namespace, dry_run, broken)
+            .await?;
+        hold(false).await?;
+        capk.beside(s.reaches("a", "Restarted/Recovered")).await?;
+        let sound = capk
+            .kubevirt_machine("a", |it| annotation(it, RESTARTING).is_none())
+            .await?;
+        assert_eq!(sound.text("/status/failureMessage"), "");
+
+        hold(true).await?;
+        s.infra.delete(kind::VMI, &s.namespace, "a").await?;
+        let failed = capk.kubevirt_machine("a", |it| it.text("/status/failureMessage") == FINISHED);
+        capk.beside(failed).await.map(drop)
     });
 }

@@ -1,6 +1,6 @@
 use decant_tests::{
     Object,
-    capk::install_fence,
+    capk::{Owner, install_fence},
     eventually, kind,
     kubevirt::{Migration, Vm},
     run,
@@ -74,9 +74,17 @@ fn auto_and_replace_work_on_v1beta1_and_go_on_after_an_upgrade_to_v1beta2() {
                     entry["storage"] = entry["served"].clone();
                 }
             };
-            infra
-                .update(kind::CRD, "", "machines.cluster.x-k8s.io", only)
-                .await
+            for plural in [
+                "clusters",
+                "machinedeployments",
+                "machinesets",
+                "kubeadmcontrolplanes.controlplane",
+                "machines",
+            ] {
+                let name = format!("{plural}.cluster.x-k8s.io");
+                infra.update(kind::CRD, "", &name, only).await?;
+            }
+            anyhow::Ok(())
         };
         serve("v1beta1").await?;
         install_fence(&infra).await?;
@@ -88,8 +96,20 @@ fn auto_and_replace_work_on_v1beta1_and_go_on_after_an_upgrade_to_v1beta2() {
         s.change_policy(json!({"fallback": "Replace"})).await?;
         for (vm, kind) in [("old", capk.machine_kind), ("new", kind::MACHINE)] {
             serve(kind.api_version.rsplit('/').next().unwrap()).await?;
-            eventually("the version is served", async || infra.list(kind, "").await).await?;
             capk.machine_kind = kind;
+            let owners = [
+                Owner::Cluster,
+                Owner::Deployment,
+                Owner::Set,
+                Owner::ControlPlane,
+            ];
+            for kind in owners
+                .map(|owner| capk.owner(owner).0)
+                .into_iter()
+                .chain([kind])
+            {
+                eventually("the version is served", async || infra.list(kind, "").await).await?;
+            }
             infra.set_cordon(&s.hosts[0], false).await?;
             capk.add(Vm::new(vm).not_migratable()).await?;
             s.mark_host(0).await?;

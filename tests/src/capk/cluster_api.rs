@@ -1,36 +1,67 @@
-//! Cluster API's controllers of Machines, MachineSets and MachineHealthChecks.
+//! Cluster API's controllers of Machines and MachineHealthChecks.
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Capk, SKIP_REMEDIATION, annotation, release};
-use crate::{Object, kind, kubevirt::Vm, secs};
+use super::{
+    Capk, Owner, SKIP_REMEDIATION, annotation,
+    pools::{PAUSED, pool_of, vm_of},
+    release,
+};
+use crate::{Object, kind};
+
+pub const SKIP_DRAIN: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
+const SKIP_DETACH: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
 
 impl Capk<'_> {
     pub(super) async fn reconcile_machines(&self) -> Result<()> {
         let (infra, namespace) = (&self.pool.infra, &self.pool.namespace);
+        if self.is_paused(Owner::Cluster).await? {
+            return Ok(());
+        }
         for machine in infra.list(self.machine_kind, namespace).await? {
-            let name = machine.text("/spec/infrastructureRef/name");
-            let Some(own) = infra.find(kind::KUBEVIRT_MACHINE, namespace, name).await? else {
-                if machine.terminating() {
+            let name = vm_of(&machine);
+            match infra.find(kind::KUBEVIRT_MACHINE, namespace, name).await? {
+                _ if annotation(&machine, PAUSED).is_some() => {}
+                None if machine.terminating() => {
                     self.guest.delete(kind::NODE, "", name).await?;
                     release(infra, self.machine_kind, &machine).await?;
-                    self.succeed(name).await?;
+                    self.memory()
+                        .gone
+                        .extend(pool_of(&machine).map(|pool| (pool, name.into())));
                 }
-                continue;
-            };
-            if machine.terminating() {
-                infra
-                    .delete(kind::KUBEVIRT_MACHINE, namespace, name)
-                    .await?;
-            } else if self.health_check && self.is_unhealthy(&machine, &own).await? {
-                self.remediated.lock().unwrap().push(name.into());
-                infra
-                    .delete(self.machine_kind, namespace, machine.name())
-                    .await?;
+                Some(own) if machine.terminating() && self.may_go(&machine).await? => {
+                    infra.remove(kind::KUBEVIRT_MACHINE, &own).await?;
+                }
+                Some(own)
+                    if !machine.terminating()
+                        && self.health_check
+                        && self.is_unhealthy(&machine, &own).await? =>
+                {
+                    self.remediated.lock().unwrap().push(name.into());
+                    infra.remove(self.machine_kind, &machine).await?;
+                }
+                _ => {}
             }
         }
         Ok(())
+    }
+
+    /// One round of what comes before a deleted Machine's VM goes: hooks, a drain within the PDBs,
+    /// and the wait for volumes. None of them has a limit.
+    async fn may_go(&self, machine: &Value) -> Result<bool> {
+        let annotations = machine["metadata"]["annotations"].as_object();
+        if annotations.is_some_and(|all| all.keys().any(|key| key.contains(".delete.hook."))) {
+            return Ok(false);
+        }
+        let Some(node) = self.guest.find(kind::NODE, "", vm_of(machine)).await? else {
+            return Ok(true);
+        };
+        let drained =
+            annotation(machine, SKIP_DRAIN).is_some() || self.evict_pods(node.name()).await?;
+        let detached = annotation(machine, SKIP_DETACH).is_some()
+            || node.items("/status/volumesAttached").is_empty();
+        Ok(drained && detached)
     }
 
     /// As in Cluster API v1.10, where a failure counts at once.
@@ -45,12 +76,5 @@ impl Capk<'_> {
             .await?;
         Ok(annotation(&machine, SKIP_REMEDIATION).is_none()
             && (failed || node.is_some_and(|node| !node.is("Ready"))))
-    }
-
-    /// Makes the Machine `NAME-next` on the pool's second host.
-    async fn succeed(&self, name: &str) -> Result<()> {
-        // Creation times are whole seconds, and no real Machine is replaced in its first.
-        tokio::time::sleep(secs(1)).await;
-        self.add(Vm::new(&format!("{name}-next")).on(1)).await
     }
 }

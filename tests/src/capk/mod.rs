@@ -4,12 +4,18 @@
 //! meet. A test runs one [`Capk::reconcile`] at a time, or both stand-ins [`Capk::beside`] its body.
 
 mod cluster_api;
+mod pools;
 mod provider;
 
-use std::{sync::Mutex, time::Duration};
+use std::{
+    sync::{Mutex, MutexGuard},
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
-pub use provider::{CORDONED, DEADLINE, Release, SUBMITTED};
+pub use cluster_api::SKIP_DRAIN;
+pub use pools::{DELETE_FIRST, Owner};
+pub use provider::{CORDONED, DEADLINE, FINISHED, Release, SUBMITTED};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -69,6 +75,7 @@ pub struct Capk<'a> {
     pool: &'a Pool,
     guest: &'a Guest,
     remediated: Mutex<Vec<String>>,
+    memory: Mutex<pools::Memory>,
 }
 
 impl<'a> Capk<'a> {
@@ -95,7 +102,12 @@ impl<'a> Capk<'a> {
             guest,
             account: pool.infra.using(&kubeconfig).await?,
             remediated: Mutex::default(),
+            memory: Mutex::default(),
         })
+    }
+
+    fn memory(&self) -> MutexGuard<'_, pools::Memory> {
+        self.memory.lock().unwrap()
     }
 
     /// Gives the namespace the label `decant.dev/managed=true`, or takes it away.
@@ -131,6 +143,26 @@ impl<'a> Capk<'a> {
     /// Makes `vm` a node of the guest: a Machine `m-NAME` of a MachineDeployment, a KubevirtMachine
     /// `NAME`, and the VM with CAPK's labels.
     pub async fn add(&self, vm: Vm) -> Result<()> {
+        self.add_to(Owner::Deployment, vm).await
+    }
+
+    /// Like [`Self::add`], for a member of a KubeadmControlPlane.
+    pub async fn add_member(&self, vm: Vm) -> Result<()> {
+        let name = vm.name.clone();
+        self.add_to(Owner::ControlPlane, vm).await?;
+        self.report_etcd(&self.machine(&name, |_| true).await?)
+            .await
+    }
+
+    async fn add_to(&self, pool: Owner, vm: Vm) -> Result<()> {
+        self.create_owners().await?;
+        self.scale_by(pool, 1).await?;
+        let vm = self.add_machine(pool, vm).await?;
+        self.pool.add_vm(vm).await.map(drop)
+    }
+
+    /// Creates the Machine and the KubevirtMachine, and returns the VM as CAPK would make it.
+    async fn add_machine(&self, pool: Owner, vm: Vm) -> Result<Vm> {
         let (infra, namespace, name) = (&self.pool.infra, &self.pool.namespace, vm.name.clone());
         let (group, _) = kind::KUBEVIRT_MACHINE
             .api_version
@@ -145,13 +177,11 @@ impl<'a> Capk<'a> {
             let version = self.machine_kind.api_version;
             json!([{"apiVersion": version, "kind": kind, "name": name, "uid": uid, "controller": true}])
         };
+        let mut metadata = self.metadata_in(pool).await?;
+        metadata["name"] = format!("m-{name}").into();
+        metadata["finalizers"] = json!([MACHINE_FINALIZER]);
         let machine = json!({
-            "metadata": {
-                "name": format!("m-{name}"),
-                "labels": {"cluster.x-k8s.io/deployment-name": "workers"},
-                "finalizers": [MACHINE_FINALIZER],
-                "ownerReferences": owner("MachineSet", "workers-1", "1"),
-            },
+            "metadata": metadata,
             "spec": {"clusterName": self.guest.name, "bootstrap": {"dataSecretName": name}, "infrastructureRef": reference},
         });
         let machine = infra.create(self.machine_kind, namespace, machine).await?;
@@ -177,7 +207,11 @@ impl<'a> Capk<'a> {
             .joining(self.guest)
             .with_vm(labels.clone())
             .with_vmi(labels.take());
-        self.pool.add_vm(vm).await.map(drop)
+        Ok(if pool == Owner::ControlPlane {
+            vm.control_plane()
+        } else {
+            vm
+        })
     }
 
     /// The Machine of a VM, once it passes `check`.
@@ -233,6 +267,7 @@ impl<'a> Capk<'a> {
                     let _ = self.reconcile(machine.name()).await;
                 }
                 self.reconcile_machines().await?;
+                self.reconcile_pools().await?;
                 tokio::time::sleep(RESYNC).await;
             }
         };

@@ -10,6 +10,8 @@ use crate::{Object, kind};
 pub const DEADLINE: &str = "capk.cluster.x-k8s.io/vmi-deletion-grace-time";
 pub const SUBMITTED: &str = "capk.cluster.x-k8s.io/migration-submitted";
 pub const CORDONED: &str = "capk.cluster.x-k8s.io/node-cordoned";
+/// The words of CAPK's that the fence goes by.
+pub const FINISHED: &str = "permanent finalized state";
 const WINDOW: SignedDuration = SignedDuration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +52,20 @@ impl Capk<'_> {
             }
             false => Ok(()),
         };
+        let vm = api
+            .find(kind::VM, namespace, name)
+            .await?
+            .unwrap_or_default();
+        let failure = match vm.text("/spec/runStrategy") {
+            _ if marked && !vmi.is("LiveMigratable") => Some("the VM's pod is marked for eviction"),
+            "Once" | "Halted" if vmi.finished() => Some(FINISHED),
+            "RerunOnFailure" if vmi.phase() == "Succeeded" => Some(FINISHED),
+            _ => None,
+        };
         let mut status = json!({"ready": vmi.is("Ready")});
-        if marked && !vmi.is("LiveMigratable") {
+        if let Some(failure) = failure {
             status["failureReason"] = "UpdateError".into();
-            status["failureMessage"] = "the VM's pod is marked for eviction".into();
+            status["failureMessage"] = failure.into();
         }
         let (path, status) = (format!("{name}/status"), json!({"status": status}));
         match (
@@ -99,10 +111,15 @@ impl Capk<'_> {
         self.annotate(name, DEADLINE, Value::Null).await
     }
 
-    /// One round of a drain. Says whether the node was empty.
     async fn drain(&self, node: &str) -> Result<bool> {
         self.guest.set_cordon(node, true).await?;
         self.annotate(node, CORDONED, "true".into()).await?;
+        self.evict_pods(node).await
+    }
+
+    /// One round of a drain. Says whether the node was empty.
+    pub(super) async fn evict_pods(&self, node: &str) -> Result<bool> {
+        self.guest.set_cordon(node, true).await?;
         let pods = self.guest.pods_on(node).await?;
         for pod in &pods {
             let path = kind::POD.path(pod.namespace(), &format!("{}/eviction", pod.name()));

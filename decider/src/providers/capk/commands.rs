@@ -4,7 +4,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use decant_core::{
-    machine::{MachineCommand, MachineId, Remediation},
+    machine::{MachineCommand, MachineId},
     view::{Outcome, Report},
 };
 use decant_runtime::{backoff::Backoff, k8s, lease::Term, telemetry};
@@ -23,7 +23,7 @@ use tracing::Instrument;
 use super::{
     Event,
     machines::{Machines, Pair},
-    objects::{CAPK_EVICTION, SKIP_REMEDIATION},
+    objects::{CAPK_EVICTION, RESTARTING, SKIP_DRAIN, SKIP_REMEDIATION},
     watches::{CAPK_VERSION, KUBEVIRT_MACHINES, MACHINES},
 };
 
@@ -155,7 +155,7 @@ impl Commands {
     }
 }
 
-/// The write that a command still needs, and its name.
+/// The next write that a command needs, and its name. The watch shows it, and that leads to the one after.
 fn write(
     command: &MachineCommand,
     id: &MachineId,
@@ -171,36 +171,60 @@ fn write(
         MACHINES,
         Some(&id.namespace),
     ));
+    let patch_machine = |metadata: Value| {
+        let patch = Patch::Merge(json!({"metadata": metadata}));
+        collection.patch(name, &PatchParams::default(), &patch)
+    };
     let skip = |value: Value| {
-        let metadata = json!({"resourceVersion": machine.resource_version, "annotations": {SKIP_REMEDIATION: value}});
-        collection.patch(
-            name,
-            &PatchParams::default(),
-            &Patch::Merge(json!({"metadata": metadata})),
+        patch_machine(
+            json!({"resourceVersion": machine.resource_version, "annotations": {SKIP_REMEDIATION: value}}),
         )
     };
-    match (command, machines.remediation(machine)) {
-        (MachineCommand::SkipRemediation, Remediation::Allowed) => {
-            Some(("skip remediation", skip(machines.mark.clone().into())))
+    let annotate_kubevirt_machine = |annotations: Value| {
+        let metadata = json!({"resourceVersion": kubevirt_machine.resource_version, "annotations": annotations});
+        patch_kubevirt_machine(id, &PatchParams::default(), metadata)
+    };
+    let ours = json!(machines.mark);
+    match command {
+        MachineCommand::SkipRemediation if machine.skip_remediation.is_none() => {
+            Some(("skip remediation", skip(ours)))
         }
-        (MachineCommand::AllowRemediation, Remediation::SkippedByUs) => {
-            Some(("allow remediation", skip(Value::Null)))
-        }
-        (MachineCommand::ClearEviction, _) if kubevirt_machine.eviction.is_some() => {
-            let annotations = Value::from_iter(CAPK_EVICTION.map(|key| (key, Value::Null)));
-            let metadata = json!({"resourceVersion": kubevirt_machine.resource_version, "annotations": annotations});
+        MachineCommand::SkipRemediation if kubevirt_machine.restarting.is_none() => Some((
+            "fence off failures",
+            annotate_kubevirt_machine(json!({RESTARTING: ours})),
+        )),
+        MachineCommand::AllowRemediation if machines.is_ours(&kubevirt_machine.restarting) => {
             Some((
-                "clear CAPK's eviction",
-                patch_kubevirt_machine(id, &PatchParams::default(), metadata),
+                "allow failures",
+                annotate_kubevirt_machine(json!({RESTARTING: null})),
             ))
         }
-        (MachineCommand::Delete { uid }, _) if *uid == machine.uid && !machine.deleting => {
+        MachineCommand::AllowRemediation if machines.is_ours(&machine.skip_remediation) => {
+            Some(("allow remediation", skip(Value::Null)))
+        }
+        MachineCommand::ClearEviction if kubevirt_machine.eviction.is_some() => {
+            let annotations = Value::from_iter(CAPK_EVICTION.map(|key| (key, Value::Null)));
+            Some((
+                "clear CAPK's eviction",
+                annotate_kubevirt_machine(annotations),
+            ))
+        }
+        MachineCommand::Delete { uid } if *uid == machine.uid && !machine.deleting => {
             let preconditions = Preconditions {
                 uid: Some(uid.clone()),
                 resource_version: None,
             };
             let params = DeleteParams::default().preconditions(preconditions);
             Some(("delete Machine", collection.delete(name, &params)))
+        }
+        // Only after the delete. Before it, a cancel or a refusal would leave these on a Machine that
+        // lives on, and whoever deleted that later would find its node not drained.
+        MachineCommand::Delete { uid } if *uid == machine.uid && !machine.skips_drain => {
+            let annotations = Value::from_iter(SKIP_DRAIN.map(|key| (key, ours.clone())));
+            Some((
+                "skip Cluster API's drain",
+                patch_machine(json!({"uid": uid, "annotations": annotations})),
+            ))
         }
         _ => None,
     }

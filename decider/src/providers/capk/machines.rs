@@ -8,10 +8,13 @@ use decant_core::{
 };
 use decant_runtime::k8s::Key;
 
-use super::objects::{KubevirtMachine, Machine};
+use super::{
+    objects::{KubevirtMachine, Machine},
+    owners::{KUBEADM, pool_name},
+};
 
 pub struct Machines {
-    /// The value that makes a `skip-remediation` ours. Cluster API looks only at the key.
+    /// The value that makes an annotation ours. Cluster API and the fence look only at the key.
     pub mark: String,
     machines: HashMap<Key, Machine>,
     kubevirt_machines: BTreeMap<MachineId, KubevirtMachine>,
@@ -69,8 +72,10 @@ impl Machines {
 
     fn edit(&mut self, ids: Vec<MachineId>, change: impl FnOnce(&mut Self)) -> Touched {
         let describe = |this: &Self| {
+            // Another MachineSet of the same deployment may be paused where this one is not.
+            let owner = |id| Some(this.pair(id)?.machine.controller.clone());
             ids.iter()
-                .map(|id| this.describe(id, Fence::Unknown))
+                .map(|id| (this.describe(id), owner(id)))
                 .collect::<Vec<_>>()
         };
         let before = describe(self);
@@ -99,33 +104,52 @@ impl Machines {
             })
     }
 
-    pub fn remediation(&self, machine: &Machine) -> Remediation {
-        match &machine.skip_remediation {
-            None => Remediation::Allowed,
-            Some(value) if *value == self.mark => Remediation::SkippedByUs,
-            Some(_) => Remediation::SkippedByOthers,
+    /// The health check is held off by an annotation on the Machine, and CAPK's report of a failure
+    /// by one on the KubevirtMachine. It takes two writes to set them, or to remove them.
+    pub fn remediation(&self, pair: &Pair) -> Remediation {
+        let values = [
+            &pair.machine.skip_remediation,
+            &pair.kubevirt_machine.restarting,
+        ];
+        let complete = values.iter().all(|value| value.is_some());
+        match (
+            complete,
+            values.into_iter().any(|value| self.is_ours(value)),
+        ) {
+            (true, true) => Remediation::SkippedByUs,
+            (true, false) => Remediation::SkippedByOthers,
+            (false, true) => Remediation::Incomplete,
+            (false, false) => Remediation::Allowed,
         }
     }
 
-    pub fn describe(&self, id: &MachineId, fence: Fence) -> Option<machine::Machine> {
-        let Pair {
-            machine,
-            kubevirt_machine,
-            ..
-        } = self.pair(id)?;
+    pub fn is_ours(&self, value: &Option<String>) -> bool {
+        value.as_ref() == Some(&self.mark)
+    }
+
+    /// As far as the two objects say. The fence, and pauses above the Machine, are not in it.
+    pub fn describe(&self, id: &MachineId) -> Option<machine::Machine> {
+        let pair = self.pair(id)?;
+        let machine = pair.machine;
+        let kubeadm = machine.controller.iter().any(|it| it.kind == KUBEADM);
         Some(machine::Machine {
             uid: machine.uid.clone(),
             guest: GuestId {
                 namespace: id.namespace.clone(),
                 name: machine.cluster.as_str().into(),
             },
-            pool: machine.pool.clone(),
+            pool: machine.pool().map(pool_name),
+            paused: machine.paused,
+            control_plane: machine.control_plane || kubeadm,
+            kubeadm,
+            etcd_healthy: machine.etcd_healthy,
             created: machine.created,
             deleting: machine.deleting,
-            remediation: self.remediation(machine),
-            fence,
-            eviction: kubevirt_machine.eviction.clone(),
-            ..Default::default()
+            skips_drain: machine.skips_drain,
+            hooks: machine.hooks.clone(),
+            remediation: self.remediation(&pair),
+            fence: Fence::Unknown,
+            eviction: pair.kubevirt_machine.eviction.clone(),
         })
     }
 
@@ -155,7 +179,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::providers::capk::objects::SKIP_REMEDIATION;
+    use crate::providers::capk::objects::{RESTARTING, SKIP_REMEDIATION};
 
     fn key(name: &str) -> Key {
         Key {
@@ -175,26 +199,24 @@ mod tests {
             .1
     }
 
-    fn owned() -> Machines {
+    fn owned(annotations: Value) -> Machines {
         let mut machines = Machines::new("decant-system");
         let owners = json!([{"kind": "Machine", "name": "m", "uid": "1"}]);
-        machines.set_kubevirt_machine(
-            key("w"),
-            from_value(json!({"metadata": {"ownerReferences": owners}})).ok(),
-        );
+        let metadata = json!({"ownerReferences": owners, "annotations": annotations});
+        machines.set_kubevirt_machine(key("w"), from_value(json!({"metadata": metadata})).ok());
         machines
     }
 
     #[test]
     fn a_machine_is_found_through_the_owner_reference_and_its_uid() {
-        let mut machines = owned();
+        let mut machines = owned(json!({}));
         assert!(!set(&mut machines, json!({"uid": "2"})));
         assert!(set(&mut machines, json!({"uid": "1"})));
         assert!(!set(
             &mut machines,
             json!({"uid": "1", "resourceVersion": "9"})
         ));
-        let machine = machines.describe(&id("ns", "w"), Fence::Absent).unwrap();
+        let machine = machines.describe(&id("ns", "w")).unwrap();
         assert_eq!(machine.guest.to_string(), "ns/blue");
         assert_eq!(
             machines.set_machine(key("m"), None),
@@ -203,25 +225,26 @@ mod tests {
     }
 
     #[test]
-    fn the_mark_of_another_installation_is_not_ours() {
-        let mut machines = owned();
-        let cases = [
-            ("decant.dev/decant-system", Remediation::SkippedByUs),
-            ("decant.dev/other", Remediation::SkippedByOthers),
-            ("", Remediation::SkippedByOthers),
-        ];
-        for (value, remediation) in cases {
+    fn remediation_is_held_off_only_with_both_annotations_and_another_installations_are_not_ours() {
+        let (ours, theirs) = (Some("decant.dev/decant-system"), Some("decant.dev/other"));
+        let annotations =
+            |key: &str, value: Option<&str>| value.map_or(json!({}), |it| json!({key: it}));
+        for (skip, restarting, remediation) in [
+            (ours, ours, Remediation::SkippedByUs),
+            (Some(""), ours, Remediation::SkippedByUs),
+            (theirs, theirs, Remediation::SkippedByOthers),
+            (ours, None, Remediation::Incomplete),
+            (None, ours, Remediation::Incomplete),
+            (Some(""), None, Remediation::Allowed),
+            (None, None, Remediation::Allowed),
+        ] {
+            let mut machines = owned(annotations(RESTARTING, restarting));
             set(
                 &mut machines,
-                json!({"uid": "1", "annotations": {SKIP_REMEDIATION: value}}),
+                json!({"uid": "1", "annotations": annotations(SKIP_REMEDIATION, skip)}),
             );
-            assert_eq!(
-                machines
-                    .describe(&id("ns", "w"), Fence::Absent)
-                    .unwrap()
-                    .remediation,
-                remediation
-            );
+            let machine = machines.describe(&id("ns", "w")).unwrap();
+            assert_eq!(machine.remediation, remediation, "{skip:?} {restarting:?}");
         }
     }
 }

@@ -7,11 +7,13 @@ mod commands;
 mod fence;
 mod machines;
 mod objects;
+mod owners;
 mod watches;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use decant_core::{
+    GuestId,
     machine::{Machine, MachineCommand, MachineId},
     view::Report,
 };
@@ -22,6 +24,7 @@ use self::{
     commands::Commands,
     fence::Fences,
     machines::Machines,
+    owners::{Owners, Pools},
     watches::{Change, Watches},
 };
 
@@ -31,6 +34,8 @@ pub enum Event {
     Partial(String),
     Snapshot(Vec<(MachineId, Machine)>),
     Update(Vec<(MachineId, Option<Machine>)>),
+    /// How many Machines a guest's pool asks for; `None` once it is gone or cannot be read.
+    Pool(GuestId, String, Option<usize>),
     Report {
         machine: MachineId,
         generation: u64,
@@ -44,12 +49,17 @@ pub struct Coverage {
     pub unfenced: BTreeMap<String, String>,
     /// The CRD or right that is missing, and what that costs.
     pub limitation: Option<String>,
+    /// The kinds above Machines that the decider has no right to read.
+    pub forbidden: Vec<String>,
 }
 
 /// Works while [`Capk::next`] is awaited. Make one for each term: dropping it ends all its calls.
 pub struct Capk {
     watches: Watches,
     machines: Machines,
+    owners: Owners,
+    /// As they were last told.
+    pools: Pools,
     fences: Fences,
     commands: Commands,
     out: VecDeque<Event>,
@@ -61,6 +71,8 @@ impl Capk {
         Self {
             watches: Watches::new(client.clone()),
             machines: Machines::new(namespace),
+            owners: Owners::new(client.clone()),
+            pools: Pools::new(),
             fences: Fences::new(client.clone()),
             commands: Commands::new(client, term),
             out: VecDeque::new(),
@@ -88,6 +100,7 @@ impl Capk {
             }
             tokio::select! {
                 change = self.watches.next() => self.apply(change),
+                change = self.owners.next() => self.owner_changed(change),
                 namespaces = self.fences.next(&self.machines) => {
                     let ids = namespaces.iter().flat_map(|namespace| self.machines.ids_in(namespace));
                     self.update(ids.collect());
@@ -108,21 +121,36 @@ impl Capk {
             Gap::Forbidden(_) => Some(format!("no right to list and watch {kind}: {cost}")),
             Gap::Listing | Gap::Unreachable(_) => None,
         };
+        let forbidden = self
+            .owners
+            .gaps()
+            .filter(|(_, gap)| matches!(gap, Gap::Forbidden(_)));
         Coverage {
             unfenced: self.machines.namespaces().filter_map(unfenced).collect(),
             limitation: self.watches.gaps().find_map(line),
+            forbidden: forbidden.map(|(kind, _)| kind).collect(),
         }
     }
 
     fn apply(&mut self, change: Change) {
         let (touched, changed) = match change {
-            Change::Machine(key, machine) => self.machines.set_machine(key, machine),
+            Change::Machine(key, machine) => {
+                let of_capk = machine.as_ref().filter(|it| it.kubevirt_machine.is_some());
+                if of_capk.is_some_and(|it| self.owners.watch_control_plane(it)) {
+                    self.resync();
+                }
+                self.machines.set_machine(key, machine)
+            }
             Change::KubevirtMachine(key, machine) => {
                 self.machines.set_kubevirt_machine(key, machine)
             }
             Change::Coverage { other_version } => {
                 if other_version {
                     self.machines.forget_machines();
+                    self.owners.clear();
+                }
+                if let Some(api_version) = self.watches.served() {
+                    self.owners.watch_core(api_version);
                 }
                 return self.resync();
             }
@@ -136,26 +164,69 @@ impl Capk {
         }
     }
 
+    fn owner_changed(&mut self, change: owners::Change) {
+        match change {
+            owners::Change::Coverage => self.resync(),
+            owners::Change::Object { namespace } if self.gap().is_none() => {
+                self.update_pools();
+                self.update(self.machines.ids_in(&namespace).collect());
+            }
+            owners::Change::Object { .. } => {}
+        }
+    }
+
+    /// Why the view is partial, if it is. Owners that may not be read are done without.
+    fn gap(&self) -> Option<String> {
+        let own = self
+            .watches
+            .gaps()
+            .map(|(kind, gap)| (kind.to_owned(), gap));
+        let of_owners = self.owners.gaps().filter(|(_, gap)| !gap.is_absent());
+        let (kind, gap) = own.chain(of_owners).next()?;
+        Some(format!("{kind}: {gap}"))
+    }
+
     fn describe(&self, id: &MachineId) -> Option<Machine> {
-        self.machines.describe(id, self.fences.of(&id.namespace))
+        Some(Machine {
+            fence: self.fences.of(&id.namespace),
+            paused: self
+                .owners
+                .is_paused(&id.namespace, self.machines.pair(id)?.machine),
+            ..self.machines.describe(id)?
+        })
     }
 
     fn update(&mut self, ids: Vec<MachineId>) {
-        if !ids.is_empty() && self.watches.gaps().next().is_none() {
+        if !ids.is_empty() && self.gap().is_none() {
             let machines = ids.into_iter().map(|id| (id.clone(), self.describe(&id)));
             self.out.push_back(Event::Update(machines.collect()));
         }
     }
 
+    fn update_pools(&mut self) {
+        let before = std::mem::replace(&mut self.pools, self.owners.pools());
+        let gone = before.keys().filter(|pool| !self.pools.contains_key(pool));
+        let changed = self
+            .pools
+            .keys()
+            .filter(|pool| before.get(pool) != self.pools.get(pool));
+        for pool in gone.chain(changed) {
+            let (guest, name) = pool.clone();
+            self.out
+                .push_back(Event::Pool(guest, name, self.pools.get(pool).copied()));
+        }
+    }
+
     fn resync(&mut self) {
         let absent = self.watches.gaps().any(|(_, gap)| gap.is_absent());
-        let event = match self.watches.gaps().next() {
+        let event = match self.gap() {
             None => {
+                self.update_pools();
                 let machine = |id: &MachineId| Some((id.clone(), self.describe(id)?));
                 Event::Snapshot(self.machines.ids().filter_map(machine).collect())
             }
             Some(_) if absent => Event::Snapshot(Vec::new()),
-            Some((kind, gap)) => Event::Partial(format!("{kind}: {gap}")),
+            Some(cause) => Event::Partial(cause),
         };
         self.out.push_back(event);
     }

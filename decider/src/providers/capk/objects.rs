@@ -1,4 +1,4 @@
-//! Machines and KubevirtMachines, cut down to the fields that are used.
+//! Cluster API's and CAPK's objects, cut down to the fields that are used.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,23 @@ use decant_core::machine::CapkEviction;
 use jiff::Timestamp;
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::owners::{CLUSTER, DEPLOYMENT, SET};
+
 pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
+/// On a KubevirtMachine, it makes the chart's fence refuse CAPK's report that the VMI has finished.
+pub const RESTARTING: &str = "decant.dev/restarting";
+/// Without them Cluster API drains a deleted Machine's node again, with no limit unless one is set.
+pub const SKIP_DRAIN: [&str; 2] = [
+    "machine.cluster.x-k8s.io/exclude-node-draining",
+    "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach",
+];
+const DELETE_HOOKS: [&str; 2] = [
+    "pre-drain.delete.hook.machine.cluster.x-k8s.io",
+    "pre-terminate.delete.hook.machine.cluster.x-k8s.io",
+];
+/// They are shown to people.
+const HOOKS_KEPT: usize = 3;
+const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
 pub const CAPK_EVICTION: [&str; 3] = [
     "capk.cluster.x-k8s.io/vmi-deletion-grace-time",
     "capk.cluster.x-k8s.io/migration-submitted",
@@ -23,7 +39,14 @@ pub struct Machine {
     pub cluster: String,
     /// `None` for a Machine of another provider.
     pub kubevirt_machine: Option<String>,
-    pub pool: Option<String>,
+    pub controller: Option<Reference>,
+    deployment: Option<String>,
+    /// By its own annotation or condition. What is above it may be paused as well.
+    pub paused: bool,
+    pub control_plane: bool,
+    pub etcd_healthy: Option<bool>,
+    pub skips_drain: bool,
+    pub hooks: Vec<String>,
     pub created: Timestamp,
     pub deleting: bool,
     /// The value of [`SKIP_REMEDIATION`].
@@ -35,14 +58,28 @@ pub struct Machine {
 pub struct KubevirtMachine {
     pub resource_version: String,
     /// The Machine that owns it.
-    pub owner: Option<Owner>,
+    pub owner: Option<Reference>,
     pub eviction: Option<CapkEviction>,
+    /// The value of [`RESTARTING`].
+    pub restarting: Option<String>,
+}
+
+/// A Cluster, MachineDeployment, MachineSet or control plane, of any version.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Object")]
+pub struct Owner {
+    pub cluster: Option<String>,
+    /// One that is being deleted asks for none.
+    pub replicas: Option<usize>,
+    pub paused: bool,
+    pub in_deployment: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Owner {
-    kind: String,
+#[serde(default, rename_all = "camelCase")]
+pub struct Reference {
+    pub api_version: String,
+    pub kind: String,
     pub name: String,
     pub uid: String,
     controller: bool,
@@ -66,14 +103,16 @@ struct Meta {
     deletion_timestamp: Option<IgnoredAny>,
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
-    owner_references: Vec<Owner>,
+    owner_references: Vec<Reference>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     cluster_name: String,
-    infrastructure_ref: Owner,
+    infrastructure_ref: Reference,
+    replicas: Option<usize>,
+    paused: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -92,61 +131,104 @@ struct Condition {
 }
 
 impl Status {
-    /// Cluster API sets this condition also when it is the Cluster that is paused.
-    fn is_paused(&self) -> bool {
-        self.conditions
-            .iter()
-            .any(|c| c.r#type == "Paused" && c.status == "True")
-            || self
-                .v1beta2
-                .as_ref()
-                .is_some_and(|status| status.is_paused())
+    /// Whether a condition is true wherever it is stated; `None` if it is stated nowhere.
+    fn holds(&self, types: &[&str]) -> Option<bool> {
+        let newer = self.v1beta2.iter().flat_map(|status| &status.conditions);
+        let stated = self.conditions.iter().chain(newer);
+        stated
+            .filter(|condition| types.contains(&condition.r#type.as_str()))
+            .map(|condition| condition.status == "True")
+            .reduce(|all, this| all && this)
     }
 }
 
-impl Meta {
-    /// What makes a new Machine in place of a deleted one. A Cluster or MachinePool does not.
-    fn pool(&self) -> Option<String> {
-        let owner = self
-            .owner_references
-            .iter()
-            .find(|owner| owner.controller)?;
-        match (
-            owner.kind.as_str(),
-            self.labels.get("cluster.x-k8s.io/deployment-name"),
-        ) {
-            ("MachineSet", Some(deployment)) => Some(format!("MachineDeployment/{deployment}")),
-            (kind, _) if kind == "MachineSet" || kind.ends_with("ControlPlane") => {
-                Some(format!("{kind}/{}", owner.name))
-            }
+impl Object {
+    fn is_paused(&self) -> bool {
+        self.spec.paused
+            || self
+                .metadata
+                .annotations
+                .contains_key("cluster.x-k8s.io/paused")
+            || self.status.holds(&["Paused"]) == Some(true)
+    }
+}
+
+impl Machine {
+    /// The kind and name of what makes a new Machine in place of a deleted one. A Cluster or
+    /// MachinePool does not.
+    pub fn pool(&self) -> Option<(&str, &str)> {
+        let owner = self.controller.as_ref()?;
+        match (owner.kind.as_str(), &self.deployment) {
+            (SET, Some(deployment)) => Some((DEPLOYMENT, deployment)),
+            (kind, _) if kind == SET || kind.ends_with("ControlPlane") => Some((kind, &owner.name)),
             _ => None,
         }
     }
 }
 
 impl From<Object> for Machine {
-    fn from(
-        Object {
+    fn from(object: Object) -> Self {
+        let paused = object.is_paused();
+        let Object {
             api_version,
             mut metadata,
             spec,
             status,
-        }: Object,
-    ) -> Self {
-        let paused =
-            status.is_paused() || metadata.annotations.contains_key("cluster.x-k8s.io/paused");
+        } = object;
         let infrastructure = spec.infrastructure_ref;
+        let hooks = metadata
+            .annotations
+            .keys()
+            .filter(|key| DELETE_HOOKS.iter().any(|it| key.starts_with(it)));
         Self {
             api_version,
             cluster: spec.cluster_name,
             kubevirt_machine: (infrastructure.kind == "KubevirtMachine")
                 .then_some(infrastructure.name),
-            pool: metadata.pool().filter(|_| !paused),
+            controller: metadata
+                .owner_references
+                .into_iter()
+                .find(|owner| owner.controller),
+            deployment: metadata.labels.remove(DEPLOYMENT_NAME),
+            paused,
+            control_plane: metadata
+                .labels
+                .contains_key("cluster.x-k8s.io/control-plane"),
+            // KubeadmControlPlane 1.10 asks one member for the list of all, and calls each one on
+            // it healthy. That a member is not running shows only in the condition of its pod.
+            etcd_healthy: status.holds(&["EtcdMemberHealthy", "EtcdPodHealthy"]),
+            skips_drain: SKIP_DRAIN
+                .iter()
+                .all(|key| metadata.annotations.contains_key(*key)),
+            hooks: hooks.take(HOOKS_KEPT).cloned().collect(),
             created: metadata.creation_timestamp,
             deleting: metadata.deletion_timestamp.is_some(),
             skip_remediation: metadata.annotations.remove(SKIP_REMEDIATION),
             resource_version: metadata.resource_version,
             uid: metadata.uid,
+        }
+    }
+}
+
+impl From<Object> for Owner {
+    fn from(object: Object) -> Self {
+        let paused = object.is_paused();
+        let Object { metadata, spec, .. } = object;
+        // A control plane has no clusterName, and is owned by its Cluster instead.
+        let mut owners = metadata.owner_references.into_iter();
+        let cluster = match spec.cluster_name {
+            name if name.is_empty() => owners.find(|it| it.kind == CLUSTER).map(|it| it.name),
+            name => Some(name),
+        };
+        let replicas = match metadata.deletion_timestamp {
+            Some(_) => Some(0),
+            None => spec.replicas,
+        };
+        Self {
+            cluster,
+            replicas,
+            paused,
+            in_deployment: metadata.labels.contains_key(DEPLOYMENT_NAME),
         }
     }
 }
@@ -167,6 +249,7 @@ impl From<Object> for KubevirtMachine {
                 .into_iter()
                 .find(|owner| owner.kind == "Machine"),
             eviction: (eviction != CapkEviction::default()).then_some(eviction),
+            restarting: metadata.annotations.remove(RESTARTING),
         }
     }
 }
@@ -177,33 +260,79 @@ mod tests {
 
     use super::*;
 
-    fn pool(owner: &str, labels: Value, status: Value) -> Option<String> {
-        let owners = json!([{"kind": owner, "name": "a", "controller": true}]);
-        let machine =
-            json!({"metadata": {"ownerReferences": owners, "labels": labels}, "status": status});
-        serde_json::from_value::<Machine>(machine).unwrap().pool
+    fn machine(object: Value) -> Machine {
+        serde_json::from_value(object).unwrap()
+    }
+
+    fn conditions(stated: &[(&str, &str)]) -> Value {
+        let each = stated
+            .iter()
+            .map(|(kind, status)| json!({"type": kind, "status": status}));
+        json!({"conditions": each.collect::<Value>()})
     }
 
     #[test]
     fn only_a_machine_set_or_a_control_plane_replaces_a_machine() {
-        let of = |owner| pool(owner, json!({}), json!({}));
-        assert_eq!(of("MachineSet").unwrap(), "MachineSet/a");
-        assert_eq!(of("KubeadmControlPlane").unwrap(), "KubeadmControlPlane/a");
-        assert_eq!(of("Cluster"), None);
-        let labels = json!({"cluster.x-k8s.io/deployment-name": "md"});
+        let of = |owner: &str, labels: Value| {
+            let owners = json!([{"kind": owner, "name": "a", "controller": true}]);
+            machine(json!({"metadata": {"ownerReferences": owners, "labels": labels}}))
+        };
+        assert_eq!(of(SET, json!({})).pool(), Some((SET, "a")));
         assert_eq!(
-            pool("MachineSet", labels, json!({})).unwrap(),
-            "MachineDeployment/md"
+            of("TalosControlPlane", json!({})).pool(),
+            Some(("TalosControlPlane", "a"))
+        );
+        assert_eq!(of(CLUSTER, json!({})).pool(), None);
+        assert_eq!(
+            of(SET, json!({DEPLOYMENT_NAME: "md"})).pool(),
+            Some((DEPLOYMENT, "md"))
         );
     }
 
     #[test]
-    fn nothing_replaces_a_paused_machine_in_either_version() {
-        let paused = json!({"conditions": [{"type": "Paused", "status": "True"}]});
+    fn a_pause_is_read_in_each_form_of_either_version() {
+        let condition = conditions(&[("Paused", "True")]);
+        for object in [
+            json!({"status": {"v1beta2": condition}}),
+            json!({"status": condition}),
+            json!({"spec": {"paused": true}}),
+            json!({"metadata": {"annotations": {"cluster.x-k8s.io/paused": ""}}}),
+        ] {
+            assert!(Owner::deserialize(&object).unwrap().paused, "{object}");
+            assert!(machine(object).paused);
+        }
+        assert!(!machine(json!({"status": conditions(&[("Paused", "False")])})).paused);
+    }
+
+    #[test]
+    fn an_etcd_member_is_healthy_only_if_nothing_that_is_reported_doubts_it() {
+        let (member, pod) = ("EtcdMemberHealthy", "EtcdPodHealthy");
+        for (stated, healthy) in [
+            (&[("Ready", "True")][..], None),
+            (&[(member, "True")], Some(true)),
+            (&[(member, "True"), (pod, "True")], Some(true)),
+            (&[(member, "True"), (pod, "False")], Some(false)),
+            (&[(member, "Unknown"), (pod, "True")], Some(false)),
+        ] {
+            for status in [conditions(stated), json!({"v1beta2": conditions(stated)})] {
+                assert_eq!(
+                    machine(json!({"status": status})).etcd_healthy,
+                    healthy,
+                    "{status}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_control_plane_belongs_to_the_cluster_that_owns_it_and_asks_for_none_once_deleted() {
+        let mut object = json!({"metadata": {"ownerReferences": [{"kind": CLUSTER, "name": "blue"}]}, "spec": {"replicas": 3}});
+        let owner = Owner::deserialize(&object).unwrap();
         assert_eq!(
-            pool("MachineSet", json!({}), json!({"v1beta2": paused})),
-            None
+            (owner.cluster.as_deref(), owner.replicas),
+            (Some("blue"), Some(3))
         );
-        assert_eq!(pool("MachineSet", json!({}), paused), None);
+        object["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
+        assert_eq!(Owner::deserialize(&object).unwrap().replicas, Some(0));
     }
 }

@@ -9,6 +9,8 @@ use super::objects::{KubevirtMachine, Machine};
 pub const CAPK_VERSION: &str = "infrastructure.cluster.x-k8s.io/v1alpha1";
 pub const KUBEVIRT_MACHINES: &str = "kubevirtmachines";
 pub const MACHINES: &str = "machines";
+const V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
+const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 
 pub enum Change {
     /// An object as it is now, or `None` once it is gone.
@@ -33,9 +35,8 @@ pub struct Watches {
     kubevirt_machines_gap: Option<Gap>,
 }
 
-fn machines(client: &Client, version: &str) -> BoxStream<'static, Event<Machine>> {
-    let api_version = format!("cluster.x-k8s.io/{version}");
-    Watch::new(client.clone(), &api_version, MACHINES, None)
+fn machines(client: &Client, api_version: &str) -> BoxStream<'static, Event<Machine>> {
+    Watch::new(client.clone(), api_version, MACHINES, None)
         .optional()
         .stream()
 }
@@ -46,13 +47,23 @@ impl Watches {
         Self {
             // Its spec holds a whole VM template.
             kubevirt_machines: kubevirt_machines.metadata_only().optional().stream(),
-            v1beta2: machines(&client, "v1beta2"),
+            v1beta2: machines(&client, V1BETA2),
             v1beta1: None,
             held: None,
             machines_gap: Some(Gap::Listing),
             kubevirt_machines_gap: Some(Gap::Listing),
             client,
         }
+    }
+
+    /// The API version of Machines, once they have been listed.
+    pub fn served(&self) -> Option<&'static str> {
+        let version = if self.v1beta1.is_some() {
+            V1BETA1
+        } else {
+            V1BETA2
+        };
+        self.machines_gap.is_none().then_some(version)
     }
 
     pub fn gaps(&self) -> impl Iterator<Item = (&'static str, &Gap)> {
@@ -89,7 +100,7 @@ impl Watches {
         match event {
             Event::Partial(Gap::NotInstalled) if self.v1beta1.is_some() => return None,
             Event::Partial(Gap::NotInstalled) => {
-                self.v1beta1 = Some(machines(&self.client, "v1beta1"))
+                self.v1beta1 = Some(machines(&self.client, V1BETA1))
             }
             _ if self.v1beta1.is_none() => {
                 return convert(event, &mut self.machines_gap, Change::Machine);

@@ -165,6 +165,7 @@ spec:
                           nullable: true
                           type: string
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     type: array
                   lost:
                     items:

@@ -56,6 +56,15 @@ spec:
         oldObject.?status.?failureMessage.orValue('').contains('marked for eviction')
       message: Decant evacuates the VMs of this namespace, so an eviction is no failure of the machine
       reason: Forbidden
+    # Unless the run strategy is Always or Manual, CAPK takes a finished VMI for such a failure, even
+    # one that Decant has stopped to start it elsewhere. The decider keeps this annotation meanwhile.
+    - expression: >-
+        request.operation != 'UPDATE' ||
+        !oldObject.metadata.?annotations[?'decant.dev/restarting'].hasValue() ||
+        !object.?status.?failureMessage.orValue('').contains('permanent finalized state') ||
+        oldObject.?status.?failureMessage.orValue('').contains('permanent finalized state')
+      message: Decant is restarting this VM, so a finished VMI is no failure of the machine
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

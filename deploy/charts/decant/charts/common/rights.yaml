@@ -54,6 +54,17 @@ cluster-api:
     - apiGroups: [cluster.x-k8s.io]
       resources: [machines]
       verbs: [list, watch, patch, delete]
+    - apiGroups: [cluster.x-k8s.io]
+      resources: [clusters, machinedeployments, machinesets]
+      verbs: [list, watch]
+    - apiGroups: [controlplane.cluster.x-k8s.io]
+      resources:
+        - kubeadmcontrolplanes
+        - rke2controlplanes
+        - kthreescontrolplanes
+        - k0scontrolplanes
+        - taloscontrolplanes
+      verbs: [list, watch]
     - apiGroups: [infrastructure.cluster.x-k8s.io]
       resources: [kubevirtmachines]
       verbs: [list, watch, patch]
