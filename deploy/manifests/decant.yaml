@@ -248,6 +248,7 @@ rules:
     resources:
     - clusters
     - machinedeployments
+    - machinedrainrules
     - machinesets
     verbs:
     - list

@@ -23,16 +23,14 @@ pub fn diagnose(Snapshot { core, roster, .. }: &Snapshot, capk: &Coverage) -> Di
         findings.extend(shortened(all.collect()));
     }
     explain_fences(&mut findings, capk);
-    findings.extend(
-        capk.forbidden.iter().map(|kind| Finding {
-            check: "rights".to_owned(),
-            error: false,
-            subject: kind.clone(),
-            message: "the decider may not read them, so it misses their pauses and replica counts"
-                .to_owned(),
-            fix: format!("let the decider list and watch {kind}; the chart's roles do"),
-        }),
-    );
+    findings.extend(capk.forbidden.iter().map(|kind| Finding {
+        check: "rights".to_owned(),
+        error: false,
+        subject: kind.clone(),
+        message:
+            "the decider may not read them, so it misses their pauses, counts or rules".to_owned(),
+        fix: format!("let the decider list and watch {kind}; the chart's roles do"),
+    }));
     let agents = roster.list(core);
     agent_findings::add(&mut findings, &agents);
     for agent in agents {

@@ -90,8 +90,25 @@ async fn inquire(
     until: Instant,
 ) -> plan::Subject {
     let ask = async |agent: Subject, about: question::Subject, leaving: Vec<String>| {
+        let (vm, guest) = (subject.vm.clone(), subject.guest.clone());
         let answer = mailbox
-            .ask(|leader| leader.question(agent, about, leaving))
+            .ask(move |leader| {
+                let drain_rules = match (&about, leader.core.machine_of(&vm)) {
+                    (question::Subject::Drain(_), Some(machine)) => {
+                        leader.capk.drain_rules(&guest, &machine)
+                    }
+                    _ => Vec::new(),
+                };
+                leader.question(
+                    agent,
+                    pb::Question {
+                        id: 0,
+                        subject: Some(about),
+                        leaving,
+                        drain_rules,
+                    },
+                )
+            })
             .await
             .map_err(|status| status.message().to_owned())?;
         match timeout_at(until, answer).await {

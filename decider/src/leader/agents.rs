@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::{
-    Leader,
+    Leader, drains,
     roster::{Connected, Replica, Roster, Subject},
 };
 
@@ -35,6 +35,8 @@ pub struct Agents {
     pub roster: Roster,
     /// By the number of the stream.
     channels: BTreeMap<u64, Channels>,
+    /// By the number of the stream and the name of the node.
+    pub(super) drains: BTreeMap<(u64, String), drains::Sent>,
     questions: BTreeMap<u64, (Subject, oneshot::Sender<pb::answer::Result>)>,
     counter: u64,
 }
@@ -69,7 +71,7 @@ impl Agents {
     }
 
     /// The stream that acts for `subject`.
-    fn first(&self, subject: &Subject) -> Option<(u64, &Channels)> {
+    pub(super) fn first(&self, subject: &Subject) -> Option<(u64, &Channels)> {
         let number = self.roster.replicas(subject).first()?.number;
         Some((number, self.channels.get(&number)?))
     }
@@ -77,6 +79,8 @@ impl Agents {
     /// Returns the stream's replica and its place in the line, unless it is gone already.
     fn remove(&mut self, stream: &StreamId) -> Option<(usize, Replica, Channels)> {
         let channels = self.channels.remove(&stream.number)?;
+        self.drains
+            .retain(|(number, _), _| *number != stream.number);
         let replicas = self.roster.0.get_mut(&stream.subject)?;
         let place = replicas.iter().position(|it| it.number == stream.number)?;
         let replica = replicas.remove(place).replica;
@@ -178,8 +182,7 @@ impl Leader {
     pub fn question(
         &mut self,
         subject: Subject,
-        about: pb::question::Subject,
-        leaving: Vec<String>,
+        question: pb::Question,
     ) -> oneshot::Receiver<pb::answer::Result> {
         let (waiting, answer) = oneshot::channel();
         self.agents
@@ -188,15 +191,7 @@ impl Leader {
         if self.agents.first(&subject).is_some() {
             self.agents.counter += 1;
             let id = self.agents.counter;
-            self.send(
-                &subject,
-                Message::Question(pb::Question {
-                    id,
-                    subject: Some(about),
-                    leaving,
-                    ..<_>::default()
-                }),
-            );
+            self.send(&subject, Message::Question(pb::Question { id, ..question }));
             self.agents.questions.insert(id, (subject, waiting));
         }
         answer

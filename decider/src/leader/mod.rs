@@ -5,6 +5,7 @@
 //! slow API server can hold up another.
 
 pub mod agents;
+mod drains;
 mod gauges;
 mod metrics;
 pub mod roster;
@@ -248,7 +249,9 @@ impl Leader {
                 );
                 self.machines_changed(capk::Event::Update(all.into_iter().collect()));
                 self.apply(Input::MachinesSynced(true));
+                self.refresh_drains();
             }
+            capk::Event::DrainRules => self.refresh_drains(),
             capk::Event::Update(machines) => {
                 for (id, machine) in machines {
                     self.apply(Input::Machine(id, machine));
@@ -304,7 +307,7 @@ impl Leader {
                     .command(id.clone(), generation, command, traceparent);
             }
         };
-        let command = pb::Command {
+        let mut command = pb::Command {
             evacuation: record
                 .map(|record| record.id.to_string())
                 .unwrap_or_default(),
@@ -313,6 +316,8 @@ impl Leader {
             generation,
             traceparent,
         };
+        let drain = record.and_then(|record| self.complete_drain(&mut command, record));
+        self.note_drain(&subject, &command.key, drain);
         self.send(&subject, Message::Command(command));
     }
 

@@ -158,7 +158,7 @@ pub fn order(order: &Order) -> pb::Order {
     }
 }
 
-fn progress(drain: &DrainProgress) -> pb::DrainProgress {
+pub fn progress(drain: &DrainProgress) -> pb::DrainProgress {
     let blocker = |blocker: Blocker| pb::Blocker {
         pod: blocker.pod,
         pdb: blocker.pdb,

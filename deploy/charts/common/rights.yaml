@@ -55,7 +55,7 @@ cluster-api:
       resources: [machines]
       verbs: [list, watch, patch, delete]
     - apiGroups: [cluster.x-k8s.io]
-      resources: [clusters, machinedeployments, machinesets]
+      resources: [clusters, machinedeployments, machinedrainrules, machinesets]
       verbs: [list, watch]
     - apiGroups: [controlplane.cluster.x-k8s.io]
       resources:

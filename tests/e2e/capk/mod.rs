@@ -1,5 +1,6 @@
 //! Living beside CAPK and Cluster API.
 
+mod drain_rules;
 mod fence;
 mod remediation;
 mod replace;

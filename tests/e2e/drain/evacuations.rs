@@ -81,3 +81,37 @@ fn a_one_node_guest_whose_agent_goes_down_with_the_vm_ends_uncordoned() {
         s.reaches("a", "Restarted").await.map(drop)
     });
 }
+
+#[test]
+fn the_record_keeps_its_tally_through_the_agents_restart_and_names_what_was_forced() {
+    run(async {
+        let policy = json!({"onDrainTimeout": "Force", "timeouts": {"drain": "1h"}});
+        let mut s = Scenario::setup().policy(policy).start().await?;
+        s.add([s.vm("a").not_migratable()]).await?;
+        s.guest().block_drain("a").await?;
+        s.guest().add_pod("first", "a", json!({})).await?;
+        s.mark_host(0).await?;
+        s.wait_for("a", |e| e["status"]["drain"]["podsDone"] == 1)
+            .await?;
+        s.guest_agents[0].kill().await?;
+        s.guest_agents[0].restart().await?;
+        s.guest().unblock_drain("a").await?;
+        let evacuation = s.reaches("a", "Restarted").await?;
+        let drain = &evacuation["status"]["drain"];
+        assert_eq!(
+            (&drain["podsDone"], &drain["podsLost"]),
+            (&json!(2), &json!(2))
+        );
+
+        s.change_policy(json!({"timeouts": {"drain": "20s"}}))
+            .await?;
+        s.infra.set_cordon(&s.hosts[0], false).await?;
+        s.add([s.vm("b").not_migratable()]).await?;
+        s.guest().block_drain("b").await?;
+        s.mark_host(0).await?;
+        let evacuation = s.reaches("b", "Restarted").await?;
+        assert_eq!(evacuation["status"]["drain"]["podsForced"], 1);
+        assert_eq!(evacuation.text("/status/drain/forced/0/pdb"), "b");
+        Ok(())
+    });
+}

@@ -38,6 +38,10 @@ impl Core {
         self.cache.get(id)?.stored()
     }
 
+    pub fn machine_of(&self, vm: &VmId) -> Option<MachineId> {
+        self.fleet.vm(vm)?.machine()
+    }
+
     pub fn policies(&self) -> &[Policy] {
         &self.fleet.policies
     }

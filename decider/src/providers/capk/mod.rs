@@ -4,6 +4,7 @@
 //! All of it is optional. Without the CRDs or the rights there are simply no Machines.
 
 mod commands;
+mod drain_rules;
 mod fence;
 mod machines;
 mod objects;
@@ -17,13 +18,15 @@ use decant_core::{
     machine::{Machine, MachineCommand, MachineId},
     view::Report,
 };
+use decant_proto::v1::DrainRule;
 use decant_runtime::{k8s::Gap, lease::Term};
 use kube::Client;
 
 use self::{
     commands::Commands,
+    drain_rules::{DRAIN_RULES, DrainRules},
     fence::Fences,
-    machines::Machines,
+    machines::{Machines, Pair},
     owners::{Owners, Pools},
     watches::{Change, Watches},
 };
@@ -36,6 +39,8 @@ pub enum Event {
     Update(Vec<(MachineId, Option<Machine>)>),
     /// How many Machines a guest's pool asks for; `None` once it is gone or cannot be read.
     Pool(GuestId, String, Option<usize>),
+    /// [`Capk::drain_rules`] may have changed. A snapshot says so too.
+    DrainRules,
     Report {
         machine: MachineId,
         generation: u64,
@@ -49,7 +54,7 @@ pub struct Coverage {
     pub unfenced: BTreeMap<String, String>,
     /// The CRD or right that is missing, and what that costs.
     pub limitation: Option<String>,
-    /// The kinds above Machines that the decider has no right to read.
+    /// The optional kinds that the decider has no right to read.
     pub forbidden: Vec<String>,
 }
 
@@ -60,6 +65,7 @@ pub struct Capk {
     owners: Owners,
     /// As they were last told.
     pools: Pools,
+    drain_rules: DrainRules,
     fences: Fences,
     commands: Commands,
     out: VecDeque<Event>,
@@ -73,6 +79,7 @@ impl Capk {
             machines: Machines::new(namespace),
             owners: Owners::new(client.clone()),
             pools: Pools::new(),
+            drain_rules: DrainRules::new(client.clone()),
             fences: Fences::new(client.clone()),
             commands: Commands::new(client, term),
             out: VecDeque::new(),
@@ -101,12 +108,30 @@ impl Capk {
             tokio::select! {
                 change = self.watches.next() => self.apply(change),
                 change = self.owners.next() => self.owner_changed(change),
+                change = self.drain_rules.next() => match change {
+                    drain_rules::Change::Coverage => self.resync(),
+                    drain_rules::Change::Rule if self.gap().is_none() => return Event::DrainRules,
+                    drain_rules::Change::Rule => {}
+                },
                 namespaces = self.fences.next(&self.machines) => {
                     let ids = namespaces.iter().flat_map(|namespace| self.machines.ids_in(namespace));
                     self.update(ids.collect());
                 }
                 event = self.commands.next(&self.machines) => return event,
             }
+        }
+    }
+
+    /// The MachineDrainRules for a Machine of this guest.
+    pub fn drain_rules(&self, guest: &GuestId, id: &MachineId) -> Vec<DrainRule> {
+        match self.machines.pair(id) {
+            Some(Pair { machine, .. }) if *machine.cluster == *guest.name => {
+                let cluster = self.owners.cluster_labels(&id.namespace, &machine.cluster);
+                self.drain_rules
+                    .rules
+                    .of(&id.namespace, &machine.labels, cluster)
+            }
+            _ => Vec::new(),
         }
     }
 
@@ -122,8 +147,7 @@ impl Capk {
             Gap::Listing | Gap::Unreachable(_) => None,
         };
         let forbidden = self
-            .owners
-            .gaps()
+            .optional_gaps()
             .filter(|(_, gap)| matches!(gap, Gap::Forbidden(_)));
         Coverage {
             unfenced: self.machines.namespaces().filter_map(unfenced).collect(),
@@ -151,6 +175,7 @@ impl Capk {
                 }
                 if let Some(api_version) = self.watches.served() {
                     self.owners.watch_core(api_version);
+                    self.drain_rules.watch(api_version);
                 }
                 return self.resync();
             }
@@ -175,14 +200,23 @@ impl Capk {
         }
     }
 
-    /// Why the view is partial, if it is. Owners that may not be read are done without.
+    fn optional_gaps(&self) -> impl Iterator<Item = (String, &Gap)> {
+        let of_rules = self
+            .drain_rules
+            .gap
+            .iter()
+            .map(|gap| (DRAIN_RULES.to_owned(), gap));
+        self.owners.gaps().chain(of_rules)
+    }
+
+    /// Why the view is partial, if it is. Optional kinds that may not be read are done without.
     fn gap(&self) -> Option<String> {
         let own = self
             .watches
             .gaps()
             .map(|(kind, gap)| (kind.to_owned(), gap));
-        let of_owners = self.owners.gaps().filter(|(_, gap)| !gap.is_absent());
-        let (kind, gap) = own.chain(of_owners).next()?;
+        let optional = self.optional_gaps().filter(|(_, gap)| !gap.is_absent());
+        let (kind, gap) = own.chain(optional).next()?;
         Some(format!("{kind}: {gap}"))
     }
 

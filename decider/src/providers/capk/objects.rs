@@ -41,6 +41,7 @@ pub struct Machine {
     pub kubevirt_machine: Option<String>,
     pub controller: Option<Reference>,
     deployment: Option<String>,
+    pub labels: BTreeMap<String, String>,
     /// By its own annotation or condition. What is above it may be paused as well.
     pub paused: bool,
     pub control_plane: bool,
@@ -73,6 +74,7 @@ pub struct Owner {
     pub replicas: Option<usize>,
     pub paused: bool,
     pub in_deployment: bool,
+    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -189,7 +191,8 @@ impl From<Object> for Machine {
                 .owner_references
                 .into_iter()
                 .find(|owner| owner.controller),
-            deployment: metadata.labels.remove(DEPLOYMENT_NAME),
+            deployment: metadata.labels.get(DEPLOYMENT_NAME).cloned(),
+            labels: metadata.labels.clone(),
             paused,
             control_plane: metadata
                 .labels
@@ -229,6 +232,7 @@ impl From<Object> for Owner {
             replicas,
             paused,
             in_deployment: metadata.labels.contains_key(DEPLOYMENT_NAME),
+            labels: metadata.labels,
         }
     }
 }

@@ -148,6 +148,15 @@ impl Owners {
                 .is_some_and(|(kind, name)| paused(kind, name))
     }
 
+    pub fn cluster_labels(&self, namespace: &str, name: &str) -> Option<&BTreeMap<String, String>> {
+        let key = Key {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+        };
+        let (_, clusters) = self.readable().find(|(kind, _)| *kind == CLUSTER)?;
+        Some(&clusters.get(&key)?.labels)
+    }
+
     pub fn pools(&self) -> Pools {
         let mut pools = Pools::new();
         for (kind, objects) in self.readable().filter(|(kind, _)| *kind != CLUSTER) {
