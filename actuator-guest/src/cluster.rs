@@ -11,7 +11,7 @@ use kube::{
     core::Request,
 };
 use tokio::sync::{Semaphore, watch};
-use tracing::{Instrument, info_span};
+use tracing::{Instrument, Span, field::Empty, info_span};
 
 use crate::{
     metrics::Metrics,
@@ -73,7 +73,11 @@ impl Cluster {
     ) -> kube::Result<()> {
         let (this, span) = (
             self.clone(),
-            info_span!("write", otel.name = format!("{} node", change.name())),
+            info_span!(
+                "write",
+                otel.name = format!("{} node", change.name()),
+                otel.status_code = Empty
+            ),
         );
         let write = async move {
             let result = this.patch(&node, &change, other_backends).await;
@@ -82,6 +86,9 @@ impl Cluster {
                 Err(Some(409)) => "conflict",
                 Err(_) => "error",
             };
+            if word == "error" {
+                Span::current().record("otel.status_code", "error");
+            }
             this.metrics.node_write(change.name(), word);
             if let (Ok(()), Some((severity, reason, message))) = (&result, event_for(change)) {
                 this.emit(&node, severity, reason, message);

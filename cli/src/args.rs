@@ -6,7 +6,7 @@ use clap::{CommandFactory, builder::BoolishValueParser};
 use clap_complete::Shell;
 use decant_runtime::{connect::Address, flags, identity::Identity};
 
-use crate::screen::Format;
+use crate::{report::Moment, screen::Format};
 
 const SHARED: &str = "Options of every command";
 const EXIT_CODES: &str = "Exit codes:
@@ -83,6 +83,8 @@ pub enum Command {
         /// NAME or INFRA/NAME [default: every host]
         #[arg(value_parser = filled)]
         host: Option<String>,
+        #[command(flatten)]
+        only: OneGuest,
     },
     /// Follow evacuations live
     Watch(Watch),
@@ -94,8 +96,12 @@ pub enum Command {
         #[arg(value_parser = filled)]
         vm: String,
     },
-    /// Draw a host's latest drain as a Gantt chart
+    /// Draw the latest drain of a host, or of a guest's VMs, as a Gantt chart
     Timeline(Timeline),
+    /// Say what happened to each guest, or to one: migrations, restarts, downtime, forced pods
+    Report(Report),
+    /// Show the policy fields in force for a guest, or check policy files without a cluster
+    Policy(Policy),
     /// List the actuators, connected or away
     Agents,
     /// Call off an evacuation that has not deleted its VMI
@@ -165,10 +171,44 @@ pub enum Goal {
 }
 
 #[derive(clap::Args)]
+pub struct OneGuest {
+    /// Only this guest's VMs
+    #[arg(long, env = "DECANT_GUEST", value_name = "[NAMESPACE/]NAME", value_parser = filled)]
+    pub guest: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "-o csv prints one row for each evacuation.")]
+pub struct Report {
+    #[command(flatten)]
+    pub only: OneGuest,
+    /// What ended after this: a time ago such as 7d, or a local date such as 2026-12-01 [default:
+    /// all that is on record]
+    #[arg(long, env = "DECANT_SINCE", value_name = "TIME")]
+    pub since: Option<Moment>,
+    /// What ended before this, in the same forms [default: also what is under way]
+    #[arg(long, env = "DECANT_BEFORE", value_name = "TIME")]
+    pub before: Option<Moment>,
+}
+
+#[derive(clap::Args)]
+pub struct Policy {
+    /// [NAMESPACE/]NAME; with --file, NAMESPACE/NAME
+    #[arg(required_unless_present = "file", value_parser = filled)]
+    pub guest: Option<String>,
+    /// Read the policies in this file or folder, or in standard input for -, and ask no cluster;
+    /// repeat it for several
+    #[arg(short, long, env = "DECANT_FILE", value_name = "FILE")]
+    pub file: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
 pub struct Timeline {
     /// NAME or INFRA/NAME
-    #[arg(value_parser = filled)]
-    pub host: String,
+    #[arg(required_unless_present = "guest", value_parser = filled)]
+    pub host: Option<String>,
+    #[command(flatten)]
+    pub only: OneGuest,
     /// Draw everything of the last DURATION instead, such as 2h or 7d
     #[arg(long, env = "DECANT_SINCE", value_name = "DURATION", value_parser = flags::duration)]
     pub since: Option<Duration>,
@@ -263,7 +303,7 @@ fn filled(text: &str) -> Result<String, &'static str> {
         .ok_or("it is empty")
 }
 
-fn object_name(text: &str) -> Result<String, &'static str> {
+pub fn object_name(text: &str) -> Result<String, &'static str> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
     let valid = text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed);
     valid

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use crate::{
     decider::Decider,
     failure::Result,
-    progress,
+    impact, progress,
     screen::{Line, Screen, Tone},
     words,
 };
@@ -17,7 +17,7 @@ pub async fn run(decider: &Decider, screen: &Screen, target: String) -> Result {
     let answer = fetch(decider, target).await?;
     let evacuation = answer.evacuation.clone().unwrap_or_default();
     screen.show("GetEvacuationResponse", &answer, || {
-        view(&evacuation, words::now(answer.now), screen)
+        view(&evacuation, &answer.earlier, words::now(answer.now), screen)
     })
 }
 
@@ -28,7 +28,7 @@ pub async fn fetch(decider: &Decider, target: String) -> Result<GetEvacuationRes
         .await
 }
 
-pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
+pub fn view(e: &Evacuation, earlier: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec<Line> {
     let fields = |fields: Vec<(&str, Line)>| -> Vec<Line> {
         let filled = fields.into_iter().filter(|(_, value)| !value.is_empty());
         filled
@@ -45,6 +45,7 @@ pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
         ("Guest:", (&e.guest).into()),
         ("Node:", (&e.node).into()),
         ("Evacuation:", (&e.name).into()),
+        ("Policies:", words::list(&e.policies).into()),
         ("Trace:", (&e.trace_id).into()),
     ]);
     let advice = e
@@ -52,11 +53,20 @@ pub fn view(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<Line> {
         .iter()
         .flat_map(|advice| screen.hang("  - ", advice))
         .collect();
+    let earlier = earlier.iter().flat_map(|it| {
+        let when = screen.clock(words::time(it.start_time).unwrap_or(now), now);
+        let what = format!(" from {}: decant explain {}", it.host, it.name);
+        screen.hang(
+            Tone::Dim.of(format!("  {when}  ")),
+            words::phase(it.phase()).and(what),
+        )
+    });
     let sections = [
         subject,
         titled("So far:", history(e, now, screen)),
         fields(present(e, now, screen)),
         titled("You can:", advice),
+        titled("Earlier evacuations:", earlier.collect()),
     ];
     let sections: Vec<_> = sections
         .into_iter()
@@ -144,23 +154,16 @@ fn present(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<(&'static str
     fields.extend(
         progress::pods(e).map(|(done, all)| ("Pods:", format!("{done} of {all} are gone").into())),
     );
-    if let Some(drain) = &e.drain {
-        if e.phase() == Phase::Draining {
-            fields.extend(
-                drain
-                    .blockers
-                    .iter()
-                    .map(|b| ("Blocked:", words::blocker(b).into())),
-            );
-            if drain.volumes_left > 0 {
-                fields.push((
-                    "Volumes:",
-                    format!("{} still attached", drain.volumes_left).into(),
-                ));
-            }
+    if let (Some(drain), Phase::Draining) = (&e.drain, e.phase()) {
+        let blockers = drain.blockers.iter();
+        fields.extend(blockers.map(|b| ("Blocked:", words::blocker(b).into())));
+        if drain.volumes_left > 0 {
+            let attached = format!("{} still attached", drain.volumes_left);
+            fields.push(("Volumes:", attached.into()));
         }
-        fields.extend(words::losses(drain).map(|lost| ("Lost:", lost.into())));
     }
+    let harm = impact::harm(e).into_iter();
+    fields.extend(harm.map(|(label, text)| (label, text.into())));
     fields.push(("Warning:", Tone::Yellow.of(&e.warning)));
     if !words::has_ended(e) {
         fields.extend(optional(e.earliest_start).map(|time| ("Not before:", time)));
@@ -177,7 +180,12 @@ mod tests {
 
     #[test]
     fn the_history_is_shown_in_order_with_what_comes_next_and_when() {
-        let shown = text(&view(&samples::draining("said"), at(100), &screen(None)));
+        let shown = text(&view(
+            &samples::draining("said"),
+            &[],
+            at(100),
+            &screen(None),
+        ));
         let mut rest = shown.as_str();
         for part in [
             "03:00:00  Waiting",

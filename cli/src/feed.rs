@@ -1,10 +1,11 @@
-//! A watch of evacuations that outlives its connection and its leader.
+//! Reading evacuations: a whole list, and a watch that outlives its connection and its leader.
 
 use std::time::Duration;
 
 use decant_proto::v1::{
-    Filter, HostStatus, ListHostsRequest, ListHostsResponse, WatchEvacuationsRequest,
-    WatchEvacuationsResponse, watch_evacuations_response::Event,
+    Filter, HostStatus, ListEvacuationsRequest, ListEvacuationsResponse, ListHostsRequest,
+    ListHostsResponse, WatchEvacuationsRequest, WatchEvacuationsResponse,
+    watch_evacuations_response::Event,
 };
 use futures::{Stream, stream};
 use tokio::time::Instant;
@@ -99,6 +100,29 @@ impl Feed<'_> {
         match message.unwrap_or_else(|| Err(Status::unavailable("it ended the stream"))) {
             Ok(response) => Ok(response),
             Err(status) => Err(self.decider.failed(&status).await),
+        }
+    }
+}
+
+/// All the pages of a list.
+pub async fn list(decider: &Decider, filter: Filter) -> Result<ListEvacuationsResponse> {
+    let mut all = ListEvacuationsResponse::default();
+    loop {
+        let request = ListEvacuationsRequest {
+            filter: Some(filter.clone()),
+            page_size: 0,
+            page_token: all.next_page_token,
+        };
+        let page = decider
+            .ask(request, async |mut api, r| api.list_evacuations(r).await)
+            .await?;
+        all.evacuations.extend(page.evacuations);
+        all = ListEvacuationsResponse {
+            evacuations: all.evacuations,
+            ..page
+        };
+        if all.next_page_token.is_empty() {
+            return Ok(all);
         }
     }
 }

@@ -8,11 +8,14 @@ mod enrol;
 mod explain;
 mod failure;
 mod feed;
+mod impact;
 mod orders;
 mod plan;
 mod pods;
+mod policy;
 mod progress;
 mod remembered;
+mod report;
 #[cfg(test)]
 mod samples;
 mod screen;
@@ -28,7 +31,8 @@ use std::process::ExitCode;
 use crate::{
     args::{Args, Command},
     decider::Decider,
-    screen::Screen,
+    failure::Failure,
+    screen::{Format, Screen},
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -41,15 +45,20 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Args { global, command }: Args) -> failure::Result {
+    if global.output == Format::Csv && !matches!(command, Command::Report(_)) {
+        return Err(Failure::Usage("only `decant report` prints CSV".into()));
+    }
     let screen = &Screen::detect(global.output);
     let decider = || Decider::new(&global);
     match command {
         Command::Plan { hosts } => plan::run(&decider()?, screen, hosts).await,
-        Command::Status { host } => status::run(&decider()?, screen, host).await,
+        Command::Status { host, only } => status::run(&decider()?, screen, host, only).await,
         Command::Watch(args) => watch::run(&decider()?, screen, args).await,
         Command::Wait(args) => wait::run(&decider()?, screen, args).await,
         Command::Explain { vm } => explain::run(&decider()?, screen, vm).await,
         Command::Timeline(args) => timeline::run(&decider()?, screen, args).await,
+        Command::Report(args) => report::run(&decider()?, screen, args).await,
+        Command::Policy(args) => policy::run(&global, screen, args).await,
         Command::Agents => agents::run(&decider()?, screen).await,
         Command::Cancel(args) => orders::cancel(&decider()?, screen, args).await,
         Command::Force(args) => orders::force(&decider()?, screen, args).await,

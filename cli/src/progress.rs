@@ -38,14 +38,17 @@ pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec
     let is_roomy = screen.width.is_none_or(|width| width >= ROOMY);
     let bar_width = if is_roomy { 20 } else { 10 };
     for e in evacuations {
-        let (share, label) = progress(e, now);
-        let label = Line::from(label).padded(LABEL_WIDTH);
-        let progress = match screen.width {
-            Some(_) => bar(share, bar_width, words::phase_tone(e.phase()))
-                .and(" ")
-                .and(label),
-            None => label,
+        // Only a drain knows how far it has come. A bar for a window would pass for that too.
+        let progress = match (pods(e), screen.width) {
+            (Some((done, all)), Some(_)) => {
+                let share = f64::from(done) / f64::from(all);
+                bar(share, bar_width, words::phase_tone(e.phase()))
+                    .and(format!(" {done}/{all} pods"))
+            }
+            (Some((done, all)), None) => format!("{done}/{all} pods").into(),
+            (None, _) => time_used(e, now).into(),
         };
+        let progress = progress.padded(screen.width.map_or(0, |_| bar_width + 1) + LABEL_WIDTH);
         let cells = [
             (&e.infra).into(),
             (&e.host).into(),
@@ -56,12 +59,21 @@ pub fn table(evacuations: &[Evacuation], now: Timestamp, screen: &Screen) -> Vec
             progress,
             (&e.reason).into(),
         ];
-        // On a narrow screen the detail takes a line of its own, which a plain ending is not worth.
-        let is_plain = matches!(words::reason(e), Some(Reason::Migrated | Reason::Recovered));
+        // On a narrow screen the detail takes a line of its own, which a plain one is not worth.
         let detail = words::detail(e).and(drain_window(e, now));
-        table.row(cells, (is_roomy || !is_plain).then_some(detail));
+        table.row(cells, (is_roomy || !is_plain(e)).then_some(detail));
     }
     table.lines(screen)
+}
+
+/// Its phase says it all.
+pub fn is_plain(e: &Evacuation) -> bool {
+    use Reason::*;
+    let is_usual = matches!(
+        words::reason(e),
+        Some(MigrationRunning | Migrated | Recovered)
+    );
+    is_usual && !e.alert && words::disruption(e).is_none()
 }
 
 /// As in `2 migrating, 1 draining, 1 needs you`.
@@ -87,34 +99,16 @@ pub fn pods(evacuation: &Evacuation) -> Option<(u32, u32)> {
     (evacuation.phase() == Phase::Draining && all > 0).then_some((drain.pods_done, all))
 }
 
-/// How much of its pods or its window an evacuation has used, and that in words.
-fn progress(e: &Evacuation, now: Timestamp) -> (f64, String) {
-    let since = |start| words::time(start).unwrap_or(now);
+fn time_used(e: &Evacuation, now: Timestamp) -> String {
+    let between = |start, end: Timestamp| {
+        words::length(end.duration_since(words::time(start).unwrap_or(now)))
+    };
     if words::has_ended(e) {
-        return (
-            1.0,
-            format!(
-                "took {}",
-                words::length(since(e.end_time).duration_since(since(e.start_time)))
-            ),
-        );
+        let end = words::time(e.end_time).unwrap_or(now);
+        return format!("took {}", between(e.start_time, end));
     }
-    match (pods(e), words::time(e.deadline)) {
-        (Some((done, all)), _) => (
-            f64::from(done) / f64::from(all),
-            format!("{done}/{all} pods"),
-        ),
-        (None, Some(deadline)) if deadline > now => {
-            let start = since(e.phase_time);
-            (
-                now.duration_since(start)
-                    .div_duration_f64(deadline.duration_since(start)),
-                left(deadline, now),
-            )
-        }
-        (None, Some(deadline)) => (1.0, left(deadline, now)),
-        (None, None) => (0.0, "no limit".into()),
-    }
+    let limit = words::time(e.deadline).map_or("no limit".into(), |end| left(end, now));
+    format!("{}, {limit}", between(e.phase_time, now))
 }
 
 /// The bar shows a drain's pods, so its window goes with the detail.
@@ -153,12 +147,12 @@ mod tests {
     }
 
     #[test]
-    fn the_bar_follows_the_window_of_the_present_phase() {
+    fn a_window_shows_its_time_and_no_bar() {
         let mut e = evacuation("a/b", &[(0, Phase::Submitted), (100, Phase::Migrating)]);
-        assert!(row(&e, 130).contains("░░░░░░░░░░ no limit"));
+        assert!(row(&e, 130).contains("Migrating   30s, no limit"));
         e.deadline = Some(decant_proto::timestamp(at(200)));
-        assert!(row(&e, 130).contains("███░░░░░░░ 1m10s left"));
-        assert!(row(&e, 230).contains("██████████ 30s over"));
+        assert!(row(&e, 130).contains("Migrating   30s, 1m10s left"));
+        assert!(row(&e, 230).contains("Migrating   2m10s, 30s over"));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 
 use crate::{
     agents, doctor, explain, plan,
+    report::{self, Report},
     screen::{Format, Line, Screen},
     status,
     timeline::{Chart, terminal},
@@ -54,7 +55,18 @@ pub fn evacuation(name: &str, phases: &[(i64, Phase)]) -> Evacuation {
     };
     let history: Vec<_> = phases.iter().map(step).collect();
     let last = history.last().unwrap();
+    let is_out = |step: &&Step| matches!(step.phase(), Phase::Draining | Phase::Restarting);
+    let end_time = last.time.filter(|_| crate::words::is_final(last.phase()));
+    let out = history.iter().find(is_out).map(|step| Interval {
+        start_time: step.time,
+        end_time,
+    });
     Evacuation {
+        impact: Some(Impact {
+            out_of_service: out.into_iter().collect(),
+            vm_stopped: last.phase() == Phase::Restarted,
+            pods_stopped: Some(0),
+        }),
         name: name.into(),
         infra: "infra".into(),
         host: "host-1".into(),
@@ -63,7 +75,7 @@ pub fn evacuation(name: &str, phases: &[(i64, Phase)]) -> Evacuation {
         phase: last.phase,
         start_time: history[0].time,
         phase_time: last.time,
-        end_time: last.time.filter(|_| crate::words::is_final(last.phase())),
+        end_time,
         history,
         ..Evacuation::default()
     }
@@ -121,7 +133,7 @@ pub fn draining(said: &str) -> Evacuation {
 
 pub fn history(said: &str) -> Vec<Evacuation> {
     use Phase::*;
-    let first = evacuation(
+    let mut first = evacuation(
         "team-a/gpu-1",
         &[
             (0, Waiting),
@@ -131,6 +143,7 @@ pub fn history(said: &str) -> Vec<Evacuation> {
             (90, Restarted),
         ],
     );
+    first.impact.as_mut().unwrap().pods_stopped = Some(1);
     vec![
         Evacuation {
             drain: Some(drain(said)),
@@ -216,7 +229,8 @@ fn every_view(said: &str, screen: &Screen) -> Vec<String> {
         plan::view(&plan(said), screen),
         status::one(&busy, at(100), screen),
         status::all(&[busy], screen),
-        explain::view(&draining(said), at(100), screen),
+        explain::view(&draining(said), &history(said), at(100), screen),
+        report::view(&Report::of_guest(history(said), at(500)), screen),
         agents::view(
             &ListAgentsResponse {
                 agents: vec![agent],

@@ -4,18 +4,37 @@ use decant_proto::v1::{HostStatus, ListHostsRequest, ListHostsResponse};
 use jiff::Timestamp;
 
 use crate::{
+    args::OneGuest,
     decider::Decider,
     failure::Result,
+    policy::known_guest,
     progress,
     screen::{Line, Screen, Table, Tone},
     words,
 };
 
-pub async fn run(decider: &Decider, screen: &Screen, host: Option<String>) -> Result {
-    let answer = fetch(decider, host.as_deref().unwrap_or_default()).await?;
+pub async fn run(
+    decider: &Decider,
+    screen: &Screen,
+    host: Option<String>,
+    only: OneGuest,
+) -> Result {
+    let guest = known_guest(decider, only).await?;
+    let mut answer = fetch(decider, host.as_deref().unwrap_or_default()).await?;
+    let now = words::now(answer.now);
+    if let Some(guest) = guest {
+        // Whether a host is clear stays a matter of all its VMs.
+        answer.hosts.retain_mut(|it| {
+            it.evacuations.retain(|e| e.guest == guest);
+            host.is_some() || !it.evacuations.is_empty()
+        });
+        return screen.show("ListHostsResponse", &answer, || {
+            of_guest(&guest, &answer.hosts, now, screen)
+        });
+    }
     screen.show("ListHostsResponse", &answer, || {
         match (&host, &answer.hosts[..]) {
-            (Some(_), [host]) => one(host, words::now(answer.now), screen),
+            (Some(_), [host]) => one(host, now, screen),
             (_, []) => screen.paragraph(
                 "No hosts are known. `decant agents` shows whether an infra actuator is connected.",
             ),
@@ -92,6 +111,24 @@ pub fn one(host: &HostStatus, now: Timestamp, screen: &Screen) -> Vec<Line> {
         lines.extend(screen.hang(label, names));
     }
     lines
+}
+
+fn of_guest(guest: &str, hosts: &[HostStatus], now: Timestamp, screen: &Screen) -> Vec<Line> {
+    let verdicts = hosts
+        .iter()
+        .flat_map(|host| screen.paragraph(verdict(host)));
+    let evacuations = hosts.iter().flat_map(|host| host.evacuations.clone());
+    let evacuations: Vec<_> = evacuations.collect();
+    let rest = if evacuations.is_empty() {
+        screen.paragraph(format!("No VM of {guest} is being evacuated."))
+    } else {
+        [
+            vec![Line::default()],
+            progress::table(&evacuations, now, screen),
+        ]
+        .concat()
+    };
+    verdicts.chain(rest).collect()
 }
 
 /// One sentence that answers "may I reboot it now?".

@@ -120,11 +120,28 @@ pub fn detail(evacuation: &Evacuation) -> Line {
         _ if evacuation.message.is_empty() => evacuation.reason.clone(),
         _ => evacuation.message.clone(),
     };
-    match evacuation.alert {
+    let line = match evacuation.alert {
         true => Tone::Red.of("needs you: ").and(text),
         false if has_ended(evacuation) => Tone::Dim.of(text),
         false => text.into(),
+    };
+    match disruption(evacuation) {
+        Some(harm) => line.and("; ").and(Tone::Yellow.of(harm)),
+        None => line,
     }
+}
+
+/// The pods that did not leave in order, if there were any.
+pub fn disruption(evacuation: &Evacuation) -> Option<String> {
+    let forced = evacuation.drain.as_ref().map_or(0, |it| it.pods_forced);
+    let stopped = evacuation.impact.as_ref().map_or(0, |it| it.pods_stopped());
+    let kinds = [
+        (forced, "deleted by force"),
+        (stopped, "stopped with the VM"),
+    ];
+    let kinds = kinds.into_iter().filter(|(n, _)| *n > 0);
+    let all = list(kinds.map(|(n, how)| format!("{} {how}", count(n, "pod"))));
+    (!all.is_empty()).then_some(all)
 }
 
 pub fn blocker(blocker: &Blocker) -> String {
@@ -142,6 +159,19 @@ pub fn blocker(blocker: &Blocker) -> String {
         (false, _) => format!("pod {pod} is held by PodDisruptionBudget {pdb}"),
         (true, false) => format!("pod {pod} is held ({cause}): {message}"),
         (true, true) => format!("pod {pod} is held ({cause})"),
+    }
+}
+
+/// `count` pods, of which some are known by name and by what held them.
+pub fn pods(count: u32, named: &[Blocker]) -> String {
+    let names = named.iter().map(|it| match it.pdb.as_str() {
+        "" => format!("{} ({})", it.pod, it.cause),
+        pdb => format!("{} (PodDisruptionBudget {pdb})", it.pod),
+    });
+    match (count as usize).saturating_sub(named.len()) {
+        0 => list(names),
+        _ if named.is_empty() => self::count(count, "pod"),
+        more => format!("{}, and {more} more", list(names)),
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Flags {
     agent_grace: SignedDuration,
 
     /// How long to keep a finished Evacuation
-    #[arg(long, env = "DECANT_RETENTION", value_name = "DURATION", default_value = "7d", value_parser = duration)]
+    #[arg(long, env = "DECANT_RETENTION", value_name = "DURATION", default_value = "31d", value_parser = duration)]
     retention: SignedDuration,
 
     /// How many finished Evacuations to keep at most
@@ -37,7 +37,7 @@ pub struct Flags {
         long,
         env = "DECANT_RETENTION_COUNT",
         value_name = "COUNT",
-        default_value = "2000"
+        default_value = "5000"
     )]
     retention_count: usize,
 

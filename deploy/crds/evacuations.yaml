@@ -115,6 +115,55 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              conditions:
+                description: Finished is true once the phase is final, whatever the outcome.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
               deadline:
                 description: When the present wait ends, in RFC 3339. Absent if it has no limit.
                 nullable: true
@@ -411,6 +460,11 @@ spec:
                   No other host can run the VM, so it comes back only after its host is
                   uncordoned.
                 type: boolean
+              policies:
+                description: The policies that have matched the guest while this ran.
+                items:
+                  type: string
+                type: array
               reason:
                 default: Unknown
                 description: One word for what it waits for, or how it ended.
@@ -518,5 +572,10 @@ spec:
         - spec
         title: Evacuation
         type: object
+    selectableFields:
+    - jsonPath: .spec.infra
+    - jsonPath: .spec.host
+    - jsonPath: .spec.guest
+    - jsonPath: .status.phase
     served: true
     storage: true

@@ -679,6 +679,8 @@ spec:
             - --namespace=decant-system
             - --home-infra=infra
             - --advertise=$(POD_IP):7440
+            - --retention=31d
+            - --retention-count=5000
             - --dns-name=decant-decider.decant-system.svc
             - --issue=decant-actuator-infra-tls=infra/infra
             - --issue=decant-actuator-guest-tls=guests/*/*

@@ -16,6 +16,8 @@ tests:
       - {series: 'decant_store_writes_total{result="conflict"}', values: 0+1x60}
       - {series: 'decant_infra_paused{infra="a"}', values: 1x60}
       - {series: 'decant_infra_breaker_open{infra="a"}', values: 0x60}
+      - {series: 'decant_pods_disrupted_total{infra="a", how="forced"}', values: 0x60}
+      - {series: 'decant_host_empty_since_timestamp_seconds{infra="a"}', values: 0x10 600x49}
       - {series: decant_policies_invalid, values: 0x60}
       - {series: decant_stray_cordons, values: 0x60}
       - {series: 'decant_certificate_expiry_timestamp_seconds{instance="a"}', values: 2592000x60}
@@ -83,3 +85,19 @@ tests:
           - {labels: '{alertname="DecantPolicyInvalid"}', value: 1}
           - {labels: '{alertname="DecantStoreFailing"}', value: 1}
           - {labels: '{alertname="DecantStrayCordons"}', value: 1}
+
+  - name: the first forced pod fires, and so does one idle host, but not a roll of many
+    interval: 1m
+    input_series:
+      - {series: decant_leader, values: 1x300}
+      - {series: 'decant_agents{kind="infra", state="synced"}', values: 1x300}
+      - {series: 'decant_pods_disrupted_total{infra="a", how="forced"}', values: 0x280 1x19}
+      - {series: 'decant_host_empty_since_timestamp_seconds{infra="a"}', values: 60x300}
+      - {series: 'decant_host_empty_since_timestamp_seconds{infra="rolling"}', values: 0+55x300}
+      - {series: 'decant_host_empty_since_timestamp_seconds{infra="busy"}', values: 0x300}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 283m
+        exp_samples:
+          - {labels: '{alertname="DecantHostLeftCordoned", infra="a"}', value: 1}
+          - {labels: '{alertname="DecantPodsDisrupted", infra="a"}', value: 1}

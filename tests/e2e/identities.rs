@@ -73,8 +73,7 @@ async fn allowed(channel: Channel, methods: &[String]) -> Result<String> {
 fn each_identity_may_make_its_own_calls_and_no_others() {
     run(async {
         let s = Scenario::setup().start().await?;
-        let reads =
-            "ListEvacuations GetEvacuation WatchEvacuations ListAgents ListHosts Plan Diagnose";
+        let reads = "ListEvacuations GetEvacuation WatchEvacuations ListAgents ListHosts Plan Diagnose GetEffectivePolicy";
         let of_decider = [methods("Agent")?, methods("Decider")?].concat();
         for identity in IDENTITIES {
             let expected = match identity {

@@ -21,6 +21,7 @@ mod links;
 mod marks;
 mod migration;
 mod platforms;
+mod policies;
 mod preflight;
 mod records;
 mod restart;

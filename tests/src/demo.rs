@@ -67,7 +67,9 @@ async fn start() -> Result<Scenario> {
 
     println!("Starting the decider, an infra actuator and two guest actuators, with mutual TLS.");
     let policy = json!({"timeouts": {"submission": "10s", "migration": "30s", "drain": "30s", "return": "1m"}});
+    let otel = std::env::vars().filter(|(name, _)| name.starts_with("OTEL_"));
     Scenario::setup()
+        .env(otel.collect())
         .with_pool(pool)
         .with_guests(guests)
         .policy(policy)

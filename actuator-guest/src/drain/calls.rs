@@ -69,8 +69,7 @@ impl Calls<'_> {
                 } else {
                     "delete"
                 };
-                let span =
-                    info_span!("pod", otel.name = format!("{name} pod"), %pod, result = Empty);
+                let span = info_span!("pod", otel.name = format!("{name} pod"), %pod, result = Empty, otel.status_code = Empty);
                 let result = self
                     .remove(&pod, &uid, action, limit)
                     .instrument(span.clone())
@@ -79,6 +78,9 @@ impl Calls<'_> {
                     .as_ref()
                     .map_or_else(|refusal| refusal.cause.into(), |()| "Accepted");
                 span.record("result", word);
+                if result.is_err() {
+                    span.record("otel.status_code", "error");
+                }
                 self.metrics.pod_call(name, word);
                 Answer::Removed { pod, uid, result }
             }

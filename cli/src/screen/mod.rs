@@ -27,6 +27,8 @@ pub enum Format {
     Wide,
     Json,
     Yaml,
+    /// For `report` only
+    Csv,
 }
 
 #[derive(Clone)]

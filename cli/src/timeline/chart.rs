@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use decant_proto::v1::{Evacuation, Phase};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::words;
+use crate::{impact::Impact, words};
 
 /// The phases that take time, in the legend's order.
 const PHASES: [Phase; 6] = [
@@ -18,7 +18,8 @@ const PHASES: [Phase; 6] = [
 ];
 
 pub struct Chart {
-    pub host: String,
+    /// The host, or the guest if its VMs were on several.
+    pub subject: String,
     start: Timestamp,
     length: SignedDuration,
     pub guests: Vec<Guest>,
@@ -60,12 +61,16 @@ impl Chart {
             let rows: Vec<_> = evacuations.iter().map(|e| Row::of(e, now)).collect();
             Guest {
                 name: name.clone(),
-                disruption: disruption(&evacuations, &rows),
+                disruption: disruption(&evacuations, now),
                 rows,
             }
         });
         Some(Self {
-            host: evacuations.first()?.host.clone(),
+            subject: if words::differ(evacuations.iter().map(|e| &e.host)) {
+                evacuations.first()?.guest.clone()
+            } else {
+                evacuations.first()?.host.clone()
+            },
             start: first,
             length: last
                 .duration_since(first)
@@ -150,54 +155,14 @@ impl Row {
     }
 }
 
-/// A node is out of service from its cordon until it is back.
-fn disruption(evacuations: &[&Evacuation], rows: &[Row]) -> String {
-    let is_out = |bar: &&Bar| matches!(bar.phase, Phase::Draining | Phase::Restarting);
-    let outcomes = words::tally(
-        rows.iter()
-            .map(|row| words::phase_name(row.outcome).to_lowercase()),
-    );
-    let nodes = rows
-        .iter()
-        .filter(|row| row.bars.iter().any(|bar| is_out(&bar)))
-        .count();
-    if nodes == 0 {
-        return format!("{outcomes}; no node out of service, no pod evicted");
+fn disruption(evacuations: &[&Evacuation], now: Timestamp) -> String {
+    let outcomes = evacuations.iter().map(|e| words::phase_name(e.phase()));
+    let outcomes = words::tally(outcomes.map(|word| word.to_lowercase()));
+    // A decider of release 0.1 does not say.
+    if evacuations.iter().any(|e| e.impact.is_none()) {
+        return outcomes;
     }
-    let out = rows
-        .iter()
-        .flat_map(|row| &row.bars)
-        .filter(is_out)
-        .map(|bar| (bar.from, bar.to));
-    let time = merged(out.collect(), SignedDuration::ZERO)
-        .iter()
-        .map(|(from, to)| to.duration_since(*from))
-        .sum();
-    let drains = || evacuations.iter().filter_map(|e| e.drain.as_ref());
-    let evicted: u64 = drains().map(|drain| u64::from(drain.pods_done)).sum();
-    let deleted = evacuations.iter().filter(|e| {
-        matches!(
-            e.phase(),
-            Phase::Restarting | Phase::Restarted | Phase::Replaced
-        )
-    });
-    let stopped: u64 = deleted
-        .filter_map(|e| e.drain.as_ref())
-        .map(|drain| u64::from(drain.pods_left))
-        .sum();
-    let lost: u64 = drains().map(|drain| u64::from(drain.pods_lost)).sum();
-    let extras = [(lost, "lost"), (stopped, "stopped with the VM")]
-        .into_iter()
-        .filter(|(n, _)| *n > 0);
-    let pods = [words::count(evicted, "pod") + " evicted"]
-        .into_iter()
-        .chain(extras.map(|(n, what)| format!("{n} {what}")));
-    format!(
-        "{outcomes}; {} out of service, {} in all; {}",
-        words::count(nodes, "node"),
-        words::length(time),
-        words::list(pods)
-    )
+    format!("{outcomes}; {}", Impact::of(evacuations, now).sentence())
 }
 
 pub fn start(evacuation: &Evacuation, now: Timestamp) -> Timestamp {
@@ -208,22 +173,6 @@ pub fn end(evacuation: &Evacuation, now: Timestamp) -> Timestamp {
     words::time(evacuation.end_time)
         .unwrap_or(now)
         .max(start(evacuation, now))
-}
-
-/// Joins the spans that overlap or are at most `gap` apart.
-pub fn merged(
-    mut spans: Vec<(Timestamp, Timestamp)>,
-    gap: SignedDuration,
-) -> Vec<(Timestamp, Timestamp)> {
-    spans.sort();
-    spans.dedup_by(|next, run| {
-        let joins = next.0.duration_since(run.1) <= gap;
-        if joins {
-            run.1 = run.1.max(next.1);
-        }
-        joins
-    });
-    spans
 }
 
 #[cfg(test)]
@@ -246,6 +195,17 @@ mod tests {
                 "1 migrated; no node out of service, no pod evicted",
             ]
         );
+    }
+
+    #[test]
+    fn a_node_that_was_out_twice_counts_once() {
+        let restart = |at| {
+            let phases = [(at, Phase::Restarting), (at + 10, Phase::Restarted)];
+            evacuation("a/b", &phases)
+        };
+        let chart = Chart::of(&[restart(0), restart(100)], at(500)).unwrap();
+        let said = &chart.guests[0].disruption;
+        assert!(said.contains("1 node out of service, 20s in all"), "{said}");
     }
 
     #[test]

@@ -7,15 +7,18 @@ pub mod terminal;
 use std::path::Path;
 
 use anyhow::Context;
-use decant_proto::v1::{Evacuation, Filter, ListEvacuationsRequest, ListEvacuationsResponse};
+use decant_proto::v1::{Evacuation, Filter};
 use jiff::{SignedDuration, Timestamp};
 
 pub use self::chart::Chart;
-use self::chart::{end, merged, start};
+use self::chart::{end, start};
 use crate::{
     args::Timeline,
     decider::Decider,
     failure::{Failure, Result, note},
+    feed,
+    impact::merged,
+    policy::known_guest,
     screen::{self, Screen},
     words,
 };
@@ -24,7 +27,14 @@ use crate::{
 const LULL: SignedDuration = SignedDuration::from_mins(10);
 
 pub async fn run(decider: &Decider, screen: &Screen, args: Timeline) -> Result {
-    let mut answer = fetch(decider, &args.host).await?;
+    let filter = Filter {
+        host: args.host.unwrap_or_default(),
+        guest: known_guest(decider, args.only).await?.unwrap_or_default(),
+        active_only: false,
+    };
+    let subject = [filter.guest.as_str(), &filter.host].map(str::to_owned);
+    let subject: Vec<_> = subject.into_iter().filter(|it| !it.is_empty()).collect();
+    let mut answer = feed::list(decider, filter).await?;
     let now = words::now(answer.now);
     let from = match args.since {
         Some(since) => now.saturating_sub(since).unwrap_or(Timestamp::MIN),
@@ -34,7 +44,7 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Timeline) -> Result {
     let chart = Chart::of(&answer.evacuations, now);
     let none = format!(
         "no evacuation of {} is recorded{}",
-        args.host,
+        subject.join(" on "),
         args.since.map_or("", |_| " in that time")
     );
     match (args.svg, &chart) {
@@ -53,32 +63,6 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Timeline) -> Result {
                 .with_context(|| format!("cannot write {}", path.display()))?;
             note(&format!("wrote {}", path.display()));
             Ok(())
-        }
-    }
-}
-
-async fn fetch(decider: &Decider, host: &str) -> Result<ListEvacuationsResponse> {
-    let filter = Some(Filter {
-        host: host.into(),
-        ..Filter::default()
-    });
-    let mut all = ListEvacuationsResponse::default();
-    loop {
-        let request = ListEvacuationsRequest {
-            filter: filter.clone(),
-            page_size: 0,
-            page_token: all.next_page_token,
-        };
-        let page = decider
-            .ask(request, async |mut api, r| api.list_evacuations(r).await)
-            .await?;
-        all.evacuations.extend(page.evacuations);
-        all = ListEvacuationsResponse {
-            evacuations: all.evacuations,
-            ..page
-        };
-        if all.next_page_token.is_empty() {
-            return Ok(all);
         }
     }
 }

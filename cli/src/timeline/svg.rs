@@ -42,7 +42,7 @@ pub fn draw(chart: &Chart, zone: &TimeZone) -> String {
     };
     let heading = format!(
         r#"<tspan font-size="17" font-weight="600" fill="{INK}">{}</tspan>"#,
-        escape(&chart.host)
+        escape(&chart.subject)
     );
     canvas.text(
         PAD,
@@ -108,7 +108,7 @@ pub fn draw(chart: &Chart, zone: &TimeZone) -> String {
 <rect x="0.5" y="0.5" width="{}" height="{}" rx="6" fill="#fff" stroke="{RULE}"/>
 {}</svg>
 "##,
-        escape(&chart.host),
+        escape(&chart.subject),
         WIDTH - 1.0,
         height - 1.0,
         canvas.body

@@ -27,7 +27,7 @@ pub fn draw(chart: &Chart, screen: &Screen) -> Vec<Line> {
 
     let mut lines = screen.paragraph(
         Tone::Bold
-            .of(&chart.host)
+            .of(&chart.subject)
             .and(": ")
             .and(chart.title(&screen.zone)),
     );

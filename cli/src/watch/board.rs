@@ -6,6 +6,7 @@ use decant_proto::v1::{Evacuation, WatchEvacuationsResponse, watch_evacuations_r
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use super::layout;
 use crate::{
     progress,
     screen::{Line, Screen, Tone},
@@ -109,7 +110,7 @@ impl Board {
             None if verdict.is_empty() => Vec::new(),
             None => screen.paragraph(verdict.clone()),
         };
-        let mut rows: Vec<_> = self.rows.values().cloned().collect();
+        let rows: Vec<_> = self.rows.values().cloned().collect();
         if rows.is_empty() {
             lines.extend(
                 self.is_synced
@@ -119,30 +120,9 @@ impl Board {
         }
         lines.extend(screen.paragraph(progress::tally(&rows)));
         lines.push(Line::default());
-        rows.sort_by_cached_key(|e| {
-            (
-                e.infra.clone(),
-                e.host.clone(),
-                words::vm(&e.vm),
-                words::time(e.start_time),
-            )
-        });
-        let mut table = progress::table(&rows, now, screen);
-        // Rows keep their places unless some will be cut off.
-        if screen
-            .height
-            .is_some_and(|height| lines.len() + table.len() >= height)
-        {
-            rows.sort_by_key(|e| {
-                (
-                    !e.alert,
-                    words::has_ended(e),
-                    words::time(e.deadline).is_none(),
-                )
-            });
-            table = progress::table(&rows, now, screen);
-        }
-        [lines, table].concat()
+        // The painter keeps the last line for the cursor.
+        let room = screen.height.map(|it| it.saturating_sub(lines.len() + 1));
+        [lines, layout::rows(rows, room, now, screen)].concat()
     }
 }
 

@@ -1,6 +1,7 @@
 //! `decant watch`: a table that is drawn over on a terminal, and a line per change in a pipe.
 
 mod board;
+mod layout;
 
 use std::{pin::pin, time::Duration};
 

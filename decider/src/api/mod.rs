@@ -135,6 +135,14 @@ impl DeciderService for DeciderApi {
         findings.await.map(Response::new)
     }
 
+    async fn get_effective_policy(
+        &self,
+        request: Request<GetEffectivePolicyRequest>,
+    ) -> Answer<GetEffectivePolicyResponse> {
+        self.read(request, read::get_effective_policy, |_| false)
+            .await
+    }
+
     async fn plan(&self, request: Request<PlanRequest>) -> Answer<PlanResponse> {
         let plan = || plan::plan(&self.handle, &self.plans, request.get_ref().clone());
         let plan = self.new_term.patiently(|_| false, plan);

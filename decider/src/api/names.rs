@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use decant_core::{Core, HostId, InfraName, VmId, record::Record};
+use decant_core::{Core, GuestId, HostId, InfraName, VmId, record::Record};
 use decant_runtime::text;
 use tonic::{Code, Status};
 
@@ -82,6 +82,15 @@ pub fn infra(core: &Core, typed: &str) -> Result<InfraName, Status> {
                 .map(|infra| (infra.to_string(), infra.clone())),
         ),
     }
+}
+
+pub fn guest(core: &Core, typed: &str) -> Result<GuestId, Status> {
+    let guests = core.known_guests().into_iter();
+    pick(
+        "guest",
+        typed,
+        guests.map(|it| (it.to_string(), it.clone())),
+    )
 }
 
 /// An evacuation by its name, or the latest of a VM, one that has not ended before any that has.

@@ -1,8 +1,8 @@
 //! The calls that only look.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
-use decant_core::{Core, HostId, record::Record};
+use decant_core::{Core, HostId, policy::Effective, record::Record};
 use decant_proto::{
     timestamp,
     v1::{watch_evacuations_response::Event, *},
@@ -23,6 +23,7 @@ const PAGE_SIZE: usize = 500;
 const PAGE_BYTES: usize = 3 << 20;
 /// A page token starts with a time in nanoseconds, padded so that tokens sort as text.
 const TIME_DIGITS: usize = 20;
+const EARLIER: usize = 10;
 
 /// A filter whose host is resolved.
 struct Selection {
@@ -100,6 +101,7 @@ pub fn list_evacuations(
     };
     let mut page = ListEvacuationsResponse {
         now: Some(timestamp(snapshot.clock.now())),
+        retention: Some(outbound::retention(&snapshot.core)),
         ..Default::default()
     };
     let (mut bytes, mut last) = (0, String::new());
@@ -123,10 +125,46 @@ pub fn get_evacuation(
     snapshot: &Snapshot,
     request: GetEvacuationRequest,
 ) -> Result<GetEvacuationResponse, Status> {
-    let record = names::evacuation(&snapshot.core, &request.target)?;
+    let core = &snapshot.core;
+    let record = names::evacuation(core, &request.target)?;
+    let mut earlier: Vec<_> = core.records_of(&record.spec.vm()).collect();
+    earlier.retain(|it| it.status.started_at < record.status.started_at);
+    earlier.sort_by_key(|it| Reverse(it.status.started_at));
+    let earlier = earlier.into_iter().take(EARLIER);
     Ok(GetEvacuationResponse {
-        evacuation: Some(outbound::evacuation(&snapshot.core, record)),
+        evacuation: Some(outbound::evacuation(core, record)),
         now: Some(timestamp(snapshot.clock.now())),
+        earlier: earlier
+            .map(|it| brief(outbound::evacuation(core, it)))
+            .collect(),
+    })
+}
+
+fn brief(evacuation: Evacuation) -> Evacuation {
+    Evacuation {
+        history: Vec::new(),
+        advice: Vec::new(),
+        ..evacuation
+    }
+}
+
+pub fn get_effective_policy(
+    Snapshot { core, .. }: &Snapshot,
+    request: GetEffectivePolicyRequest,
+) -> Result<GetEffectivePolicyResponse, Status> {
+    let guest = names::guest(core, &request.guest)?;
+    let effective = Effective::of(core.policies(), &guest);
+    let fields = effective.fields.into_iter().map(|field| PolicyField {
+        path: field.path,
+        value: field.value,
+        policy: field.policy.unwrap_or_default(),
+        overrides: field.overrides,
+    });
+    Ok(GetEffectivePolicyResponse {
+        guest: guest.to_string(),
+        policies: effective.policies,
+        fields: fields.collect(),
+        problem: effective.invalid.unwrap_or_default(),
     })
 }
 
@@ -211,17 +249,7 @@ pub fn list_hosts(
             other_vms: list(&host.other_vms),
             // The whole fleet's histories would not fit one message.
             evacuations: evacuations
-                .map(|it| {
-                    if named {
-                        it
-                    } else {
-                        Evacuation {
-                            history: Vec::new(),
-                            advice: Vec::new(),
-                            ..it
-                        }
-                    }
-                })
+                .map(|it| if named { it } else { brief(it) })
                 .collect(),
         }
     });

@@ -7,8 +7,9 @@ use std::{
     sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
-use decant_core::record::Record;
+use decant_core::{HostId, record::Record};
 use decant_proto::v1::{AgentKind, AgentState};
+use jiff::Timestamp;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 
 use super::{
@@ -16,7 +17,7 @@ use super::{
     metrics::{Labels, labels},
 };
 
-const GAUGES: [(&str, &str); 9] = [
+const GAUGES: &[(&str, &str)] = &[
     ("leader", "1 on the replica that leads"),
     ("evacuations", "Evacuations that have not ended"),
     (
@@ -36,6 +37,10 @@ const GAUGES: [(&str, &str); 9] = [
         "infra_breaker_open",
         "1 while a run of failed migrations stops fallbacks there",
     ),
+    (
+        "host_empty_since_timestamp_seconds",
+        "Since when the longest-idle host has been cordoned and without VMs; 0 if none is",
+    ),
     ("policies_invalid", "Policies that cannot be read"),
     (
         "stray_cordons",
@@ -46,7 +51,13 @@ const GAUGES: [(&str, &str); 9] = [
 type Samples = BTreeMap<(&'static str, Labels), usize>;
 
 #[derive(Clone, Default)]
-pub struct Gauges(Arc<Mutex<Arc<Source>>>);
+pub struct Gauges {
+    source: Arc<Mutex<Arc<Source>>>,
+    empty_since: Arc<Mutex<EmptySince>>,
+}
+
+/// When a scrape first found each host cordoned and empty.
+type EmptySince = BTreeMap<HostId, Timestamp>;
 
 /// Counted once, however many scrapes come before the next change.
 #[derive(Default)]
@@ -60,7 +71,7 @@ impl Gauges {
     /// keep alerts firing.
     pub fn set(&self, snapshot: Option<Snapshot>) {
         let samples = OnceLock::new();
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
+        *self.source.lock().unwrap_or_else(PoisonError::into_inner) =
             Arc::new(Source { snapshot, samples });
     }
 }
@@ -71,6 +82,7 @@ fn count(
         roster,
         clock,
     }: &Snapshot,
+    empty_since: &mut EmptySince,
 ) -> Samples {
     let now = clock.now();
     let mut samples = Samples::new();
@@ -117,7 +129,16 @@ fn count(
             );
         }
     }
+    let since = |host: HostId| (host.clone(), *empty_since.get(&host).unwrap_or(&now));
+    *empty_since = core.empty_cordoned_hosts().map(since).collect();
     for infra in core.infras() {
+        let of_infra = empty_since.iter().filter(|(host, _)| host.infra == *infra);
+        let earliest = of_infra.map(|(_, since)| since.as_second()).min();
+        add(
+            "host_empty_since_timestamp_seconds",
+            labels([("infra", infra)]),
+            earliest.and_then(|it| it.try_into().ok()).unwrap_or(0),
+        );
         add(
             "infra_paused",
             labels([("infra", infra)]),
@@ -150,15 +171,22 @@ impl fmt::Debug for Gauges {
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let source = self
-            .0
+            .source
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .clone();
-        let samples = source.samples.get_or_init(|| match &source.snapshot {
-            Some(snapshot) => count(snapshot),
-            None => Samples::from([(("leader", Labels::new()), 0)]),
+        let samples = source.samples.get_or_init(|| {
+            let mut empty_since = self
+                .empty_since
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            let Some(snapshot) = &source.snapshot else {
+                empty_since.clear();
+                return Samples::from([(("leader", Labels::new()), 0)]);
+            };
+            count(snapshot, &mut empty_since)
         });
-        for (name, help) in GAUGES {
+        for &(name, help) in GAUGES {
             let mut gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             for ((_, labels), value) in samples.iter().filter(|((of, _), _)| *of == name) {
                 let value = i64::try_from(*value).unwrap_or(i64::MAX);
@@ -176,7 +204,7 @@ impl Collector for Gauges {
 #[cfg(test)]
 mod tests {
     use decant_core::{Core, Input, Settings, view::InfraUpdate};
-    use jiff::{SignedDuration, Timestamp};
+    use jiff::SignedDuration;
 
     use super::*;
     use crate::{clock::Clock, leader::roster::Roster};
@@ -193,11 +221,14 @@ mod tests {
         let mut after = |minutes| {
             core.reconcile(start + SignedDuration::from_mins(minutes));
             let (roster, clock) = (Roster::default(), Clock::local());
-            let samples = count(&Snapshot {
-                core: core.clone(),
-                roster,
-                clock,
-            });
+            let samples = count(
+                &Snapshot {
+                    core: core.clone(),
+                    roster,
+                    clock,
+                },
+                &mut EmptySince::new(),
+            );
             let away = samples[&("agents", labels([("kind", &"infra"), ("state", &"away")]))];
             (
                 away,

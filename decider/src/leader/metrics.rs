@@ -3,8 +3,8 @@
 use std::fmt;
 
 use decant_core::{
-    Written,
-    record::{Phase, Record},
+    InfraName, Written,
+    record::{FallbackCause, Phase, Record},
 };
 use jiff::SignedDuration;
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
@@ -17,10 +17,18 @@ const SECONDS: [f64; 12] = [
     0.1, 1.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0, 900.0, 1800.0, 7200.0,
 ];
 
+type PodCount = fn(&Record) -> u32;
+
+const DISRUPTIONS: [(&str, PodCount); 2] = [
+    ("forced", Record::pods_forced),
+    ("stopped", |record| record.pods_stopped().unwrap_or(0)),
+];
+
 #[derive(Clone)]
 pub struct Metrics {
     finished: Family<Labels, Counter>,
     fallbacks: Family<Labels, Counter>,
+    pods_disrupted: Family<Labels, Counter>,
     writes: Family<Labels, Counter>,
     phases: Family<Labels, Histogram, fn() -> Histogram>,
     pub gauges: Gauges,
@@ -30,8 +38,12 @@ pub fn labels<const N: usize>(pairs: [(&'static str, &dyn fmt::Display); N]) -> 
     pairs.map(|(name, value)| (name, value.to_string())).into()
 }
 
+fn add(counters: &Family<Labels, Counter>, labels: Labels, count: u32) {
+    counters.get_or_create(&labels).inc_by(count.into());
+}
+
 impl Metrics {
-    pub fn register(registry: &decant_runtime::http::Metrics) -> Self {
+    pub fn register(registry: &decant_runtime::http::Metrics, home: &InfraName) -> Self {
         let histogram: fn() -> Histogram = || Histogram::new(SECONDS);
         let metrics = Self {
             finished: registry.register(
@@ -42,6 +54,11 @@ impl Metrics {
             fallbacks: registry.register(
                 "fallbacks",
                 "Evacuations that gave up on migrating",
+                Family::default(),
+            ),
+            pods_disrupted: registry.register(
+                "pods_disrupted",
+                "Pods that were deleted past what held them, or stopped with their VM",
                 Family::default(),
             ),
             writes: registry.register(
@@ -56,15 +73,43 @@ impl Metrics {
             ),
             gauges: Gauges::default(),
         };
+        // Prometheus's increase() misses the first event of a series that did not exist before.
         for result in ["ok", "conflict", "error"] {
-            // Prometheus's increase() misses the first error of a series that did not exist before.
-            metrics
-                .writes
-                .get_or_create(&labels([("result", &result)]))
-                .inc_by(0);
+            add(&metrics.writes, labels([("result", &result)]), 0);
         }
+        for phase in Phase::ALL.iter().filter(|phase| !phase.is_final()) {
+            drop(metrics.phases.get_or_create(&labels([("phase", phase)])));
+        }
+        metrics.start_counting([home]);
         registry.collect(metrics.gauges.clone());
         metrics
+    }
+
+    /// Exports the counters of these infra clusters, at zero if they are new.
+    pub fn start_counting<'a>(&self, infras: impl IntoIterator<Item = &'a InfraName>) {
+        for infra in infras {
+            for phase in Phase::ALL.iter().filter(|phase| phase.is_final()) {
+                add(
+                    &self.finished,
+                    labels([("infra", infra), ("phase", phase)]),
+                    0,
+                );
+            }
+            for cause in FallbackCause::ALL {
+                add(
+                    &self.fallbacks,
+                    labels([("infra", infra), ("cause", cause)]),
+                    0,
+                );
+            }
+            for (how, _) in DISRUPTIONS {
+                add(
+                    &self.pods_disrupted,
+                    labels([("infra", infra), ("how", &how)]),
+                    0,
+                );
+            }
+        }
     }
 
     pub fn count_write(&self, written: &Written) {
@@ -78,7 +123,13 @@ impl Metrics {
             .inc();
     }
 
-    pub fn count_change(&self, before: Option<&Record>, Record { spec, status, .. }: &Record) {
+    pub fn count_change(&self, before: Option<&Record>, record: &Record) {
+        let Record { spec, status, .. } = record;
+        for (how, count) in DISRUPTIONS {
+            let new = count(record).saturating_sub(before.map_or(0, count));
+            let labels = labels([("infra", &spec.infra), ("how", &how)]);
+            add(&self.pods_disrupted, labels, new);
+        }
         if status.phase.is_final() && before.is_none_or(Record::is_active) {
             self.finished
                 .get_or_create(&labels([("infra", &spec.infra), ("phase", &status.phase)]))

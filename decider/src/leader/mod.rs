@@ -45,6 +45,7 @@ use crate::{
     providers::capk::{self, Capk},
     store::{
         controls::Controls,
+        coverage,
         evacuations::Evacuations,
         object::{Object, Version},
     },
@@ -93,6 +94,7 @@ pub struct Leader {
     pub changes: broadcast::Sender<Arc<Change>>,
     /// The pauses and resumes that the core has applied.
     pub controls: watch::Sender<Controls>,
+    coverage: watch::Sender<coverage::Subjects>,
     term: Term,
     installation: String,
     mailbox: Mailbox,
@@ -344,6 +346,10 @@ impl Leader {
         for (subject, event) in std::mem::take(&mut self.events) {
             self.send(&subject, Message::Event(event));
         }
+        let guests = self.core.all_guests();
+        self.coverage
+            .send_if_modified(|it| std::mem::replace(&mut it.guests, guests) != it.guests);
+        self.metrics.start_counting(self.core.infras());
         self.metrics.gauges.set(Some(self.snapshot()));
     }
 }

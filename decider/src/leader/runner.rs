@@ -30,6 +30,7 @@ use crate::{
     providers::capk::Capk,
     store::{
         controls::{self, Controls},
+        coverage,
         evacuations::Evacuations,
         object::Object,
         policies::{self, Found},
@@ -108,7 +109,7 @@ impl LeaderRunner {
                 .unwrap_or(&flags.namespace)
                 .clone(),
             settings: flags.settings(),
-            metrics: Metrics::register(&process.metrics),
+            metrics: Metrics::register(&process.metrics, &flags.settings().home_infra),
             mailbox: watch::Sender::new(None),
             readers: Workers::new(READS_AT_ONCE),
             conditions: ["evacuations", "policies", "pauses"]
@@ -162,6 +163,10 @@ impl LeaderRunner {
             .iter()
             .map(|object| (object.id.clone(), object.version.clone()))
             .collect();
+        let old = objects
+            .iter()
+            .filter_map(|it| Some((it.finished_without_condition()?, it.version.clone())));
+        let completing = store.clone().complete_old(old.collect());
         let records: Vec<_> = objects
             .into_iter()
             .map(|object| {
@@ -183,6 +188,7 @@ impl LeaderRunner {
             clock,
             changes: broadcast::Sender::new(CHANGES),
             controls: watch::Sender::default(),
+            coverage: watch::Sender::default(),
             term,
             mailbox: mailbox.clone(),
             store,
@@ -196,6 +202,12 @@ impl LeaderRunner {
         if let Some(renewal) = leader.term.last_renewal() {
             leader.apply(Input::IdleSince(clock.of_wall_time(renewal)));
         }
+        leader.tasks.spawn(completing);
+        leader.tasks.spawn(coverage::keep(
+            self.client.clone(),
+            self.installation.clone(),
+            leader.coverage.subscribe(),
+        ));
         let mut set_policies = policy_setter(self.client.clone());
         set_policies(&mut leader, first_policies.unwrap_or_default());
         set_controls(&mut leader, first_controls.unwrap_or_default());
@@ -249,6 +261,7 @@ fn policy_setter(client: Client) -> impl FnMut(&mut Leader, Vec<Found>) + Clone 
         if policies != leader.core.policies() {
             leader.apply(Input::Policies(policies));
         }
+        leader.coverage.send_modify(|it| it.set_policies(&found));
         leader
             .tasks
             .spawn(policies::write_conditions(client.clone(), found));

@@ -47,6 +47,7 @@ const RULES: &[Rule] = &[
     ("/decant.v1.DeciderService/ListHosts", READERS),
     ("/decant.v1.DeciderService/Plan", READERS),
     ("/decant.v1.DeciderService/Diagnose", READERS),
+    ("/decant.v1.DeciderService/GetEffectivePolicy", READERS),
     ("/decant.v1.DeciderService/", &[Role::Operator]),
 ];
 

@@ -10,7 +10,7 @@ use decant_core::{
 use decant_runtime::k8s;
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-        CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+        CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray, ValidationRule,
     },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
@@ -26,7 +26,9 @@ use serde::{Deserialize, Serialize};
     kind = "Evacuation",
     namespaced
 )]
-#[kube(status = "Status", shortname = "evac", category = "decant")]
+#[kube(status = "StoredStatus", shortname = "evac", category = "decant")]
+#[kube(selectable = ".spec.infra", selectable = ".spec.host")]
+#[kube(selectable = ".spec.guest", selectable = ".status.phase")]
 #[kube(doc = "Getting one VMI off one host. The decider creates it and keeps all its state in it.")]
 #[kube(printcolumn = r#"{"name": "Host", "type": "string", "jsonPath": ".spec.host"}"#)]
 #[kube(printcolumn = r#"{"name": "Guest", "type": "string", "jsonPath": ".spec.guest"}"#)]
@@ -49,18 +51,34 @@ pub struct EvacuationSpec {
     pub spec: Spec,
 }
 
+/// Where the evacuation stands, and all that the decider needs to go on after a crash.
+#[derive(Clone, Debug, JsonSchema, Serialize, Deserialize)]
+pub struct StoredStatus {
+    #[serde(flatten)]
+    status: Status,
+    /// Finished is true once the phase is final, whatever the outcome.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    conditions: Vec<Condition>,
+}
+
 /// Where several policies match a guest, each field comes from the most specific one that sets it.
 #[derive(Clone, Debug, CustomResource, JsonSchema, Serialize, Deserialize)]
 #[kube(group = "decant.dev", version = "v1alpha1", kind = "EvacuationPolicy")]
 #[kube(status = "PolicyStatus", category = "decant")]
 #[kube(doc = "How the nodes of some guests are evacuated.")]
 #[kube(printcolumn = r#"{"name": "Guests", "type": "string", "jsonPath": ".spec.guests"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Covers", "type": "string", "jsonPath": ".status.coverage.summary"}"#
+)]
 #[kube(printcolumn = r#"{"name": "Mode", "type": "string", "jsonPath": ".spec.mode"}"#)]
 #[kube(
     printcolumn = r#"{"name": "Valid", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Valid\")].status"}"#
 )]
 #[kube(
     printcolumn = r#"{"name": "Problems", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Valid\")].message"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Warning", "type": "string", "jsonPath": ".status.coverage.warnings[0]"}"#
 )]
 #[kube(
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
@@ -76,6 +94,22 @@ pub struct PolicyStatus {
     /// guests is restarted.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+    pub coverage: Option<Coverage>,
+}
+
+/// Whom the policy matches. It is counted while every infra cluster is in view.
+#[derive(Clone, Debug, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Coverage {
+    /// How many guests it matches.
+    pub guests: usize,
+    /// The same in words, which say so if it covers all guests.
+    pub summary: String,
+    /// What looks like a mistake, such as a pattern that no guest matches.
+    pub warnings: Vec<String>,
+    /// The installation of Decant that counted.
+    pub installation: String,
+    pub observed_generation: i64,
 }
 
 fn definitions() -> [CustomResourceDefinition; 2] {
@@ -102,8 +136,38 @@ fn definitions() -> [CustomResourceDefinition; 2] {
     for schema in schemas {
         // Every field is optional, and so is the spec.
         schema.required = None;
+        if let Some(spec) = schema.properties.as_mut().and_then(|it| it.get_mut("spec")) {
+            refuse_words_by_rule(spec);
+            // A merge patch, as Helm and kubectl send it, turns `guests: null` into a removal.
+            add_rule(
+                spec,
+                "has(self.guests) || !has(oldSelf.guests)".to_owned(),
+                r#"guests has become empty: name a guest, write ["*/*"] for all, or delete the policy"#.to_owned(),
+            );
+        }
     }
     [evacuation, policy]
+}
+
+/// An `enum` lists "null" among its words, and its refusal ends in a line about rules that were
+/// not checked. A rule says only what to write.
+fn refuse_words_by_rule(schema: &mut JSONSchemaProps) {
+    if let Some(words) = schema.enum_.take() {
+        let words: Vec<_> = words.iter().filter_map(|word| word.0.as_str()).collect();
+        let hint = format!("write {}", words.join(" or "));
+        add_rule(schema, format!("self in {words:?}"), hint);
+    }
+    let fields = schema.properties.iter_mut().flatten();
+    fields.for_each(|(_, field)| refuse_words_by_rule(field));
+}
+
+fn add_rule(schema: &mut JSONSchemaProps, rule: String, message: String) {
+    let rules = schema.x_kubernetes_validations.get_or_insert_default();
+    rules.push(ValidationRule {
+        rule,
+        message: Some(message),
+        ..ValidationRule::default()
+    });
 }
 
 /// After a rollback, the API server would otherwise prune what the later release stored, even from

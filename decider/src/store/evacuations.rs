@@ -5,19 +5,22 @@ use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-use decant_core::{EvacuationId, GuestId, Written, record::Record};
+use decant_core::{
+    EvacuationId, GuestId, Written,
+    record::{Record, Spec},
+};
 use decant_runtime::k8s::{self, Event, Watch};
 use futures::stream::BoxStream;
 use kube::{
-    Api, Client,
-    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
+    Api, Client, Resource,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
     core::DynamicObject,
 };
 use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::{
-    crd::{Evacuation, EvacuationSpec},
+    crd::Evacuation,
     object::{Object, Version},
 };
 use crate::clock::Clock;
@@ -123,29 +126,31 @@ impl Evacuations {
     }
 
     async fn create(&self, Record { id, spec, status }: &Record) -> kube::Result<DynamicObject> {
-        let labels = [
-            ("infra", spec.infra.as_str()),
-            ("host", spec.host.as_str()),
-            ("vm-namespace", &spec.vmi.namespace),
-            ("vm-name", &spec.vmi.name),
-        ];
-        let labels: BTreeMap<_, _> = labels
-            .into_iter()
-            .filter(|(_, value)| is_label_value(value))
-            .map(|(key, value)| (format!("decant.dev/{key}"), value.to_owned()))
-            .collect();
-        let object = Evacuation {
-            metadata: ObjectMeta {
-                name: Some(id.to_string()),
-                labels: Some(labels),
-                ..ObjectMeta::default()
-            },
-            spec: EvacuationSpec { spec: spec.clone() },
-            status: Some(status.clone()),
-        };
+        let object = json!({
+            "apiVersion": Evacuation::api_version(&()),
+            "kind": Evacuation::kind(&()),
+            "metadata": {"name": id, "labels": labels(spec)},
+            "spec": spec,
+            "status": Version::default().followed_by(status),
+        });
         self.api
             .create(&PostParams::default(), &convert(&object)?)
             .await
+    }
+
+    /// Gives records that release 0.1 finished what kubectl selects and waits by. One that fails
+    /// is left to the next term.
+    pub async fn complete_old(self, records: Vec<(Record, Version)>) {
+        for (Record { id, spec, status }, version) in records {
+            let patch = Patch::Merge(json!({
+                "metadata": {"resourceVersion": version.number.to_string(), "labels": labels(&spec)},
+                "status": {"conditions": version.followed_by(&status)["conditions"]},
+            }));
+            let params = PatchParams::default();
+            if let Err(error) = k8s::call(self.api.patch(id.as_str(), &params, &patch)).await {
+                tracing::debug!(evacuation = %id, error = k8s::describe(&error), "cannot add its condition");
+            }
+        }
     }
 
     /// A patch, so that labels and annotations that others have put on the object stay.
@@ -187,6 +192,21 @@ impl Evacuations {
             _ => Ok(()),
         }
     }
+}
+
+fn labels(spec: &Spec) -> BTreeMap<String, &str> {
+    let labels = [
+        ("infra", spec.infra.as_str()),
+        ("host", spec.host.as_str()),
+        ("guest", &spec.guest.name),
+        ("vm-namespace", &spec.vmi.namespace),
+        ("vm-name", &spec.vmi.name),
+    ];
+    labels
+        .into_iter()
+        .filter(|(_, value)| is_label_value(value))
+        .map(|(key, value)| (format!("decant.dev/{key}"), value))
+        .collect()
 }
 
 fn convert<T: serde::de::DeserializeOwned>(value: &impl serde::Serialize) -> kube::Result<T> {

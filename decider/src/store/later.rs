@@ -8,30 +8,6 @@ pub fn is_unknown_word(error: &serde_json::Error) -> bool {
     error.to_string().starts_with("unknown variant")
 }
 
-/// The paths of the fields that `stored` has and `known` lacks. `known` is `stored` after reading
-/// and writing it again.
-pub fn unknown_fields(stored: &Value, known: &Value, path: &str) -> Vec<String> {
-    match (stored, known) {
-        (Value::Object(stored), Value::Object(known)) => {
-            let within = |(key, stored): (&String, &Value)| match known.get(key) {
-                Some(known) => unknown_fields(stored, known, &format!("{path}.{key}")),
-                None if stored.is_null() => Vec::new(),
-                None => vec![format!("{path}.{key}")],
-            };
-            stored.iter().flat_map(within).collect()
-        }
-        (Value::Array(stored), Value::Array(known)) => {
-            let items = stored.iter().zip(known).enumerate();
-            items
-                .flat_map(|(at, (stored, known))| {
-                    unknown_fields(stored, known, &format!("{path}[{at}]"))
-                })
-                .collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
 /// Copies into `new` what `stored` has and `known` lacks. It goes with the object or the item of a
 /// list that it is in: where `new` has dropped that, or changed the item, it is dropped too.
 pub fn keep_unknown(stored: &Value, known: &Value, new: &mut Value) {
@@ -74,13 +50,6 @@ mod tests {
         assert_eq!(
             new,
             json!({"x": 1, "changed": {"a": 9, "x": 3}, "list": [{"a": 2, "x": 5}, {"a": 3}]})
-        );
-
-        let mut paths = unknown_fields(&stored, &known, "");
-        paths.sort();
-        assert_eq!(
-            paths,
-            [".changed.x", ".list[0].x", ".list[1].x", ".removed.x", ".x"]
         );
     }
 }

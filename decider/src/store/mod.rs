@@ -2,8 +2,10 @@
 //! infra clusters.
 
 pub mod controls;
+pub mod coverage;
 pub mod crd;
 pub mod evacuations;
+mod finished;
 mod later;
 pub mod object;
 pub mod policies;

@@ -10,13 +10,14 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::later;
+use super::{finished, later};
 
 #[derive(Deserialize)]
 #[serde(from = "Raw")]
 pub struct Object {
     pub id: EvacuationId,
     pub version: Version,
+    has_condition: bool,
     spec: Spec,
     content: Content,
 }
@@ -58,9 +59,10 @@ impl From<Raw> for Object {
         Raw {
             metadata,
             spec,
-            status,
+            mut status,
         }: Raw,
     ) -> Self {
+        let has_condition = finished::remove(&mut status);
         let glimpse = Glimpse::deserialize(&status).unwrap_or_default();
         let mut unknown = None;
         let content = match Status::deserialize(&status) {
@@ -85,6 +87,7 @@ impl From<Raw> for Object {
                 newer: matches!(content, Content::Newer(_)),
                 unknown,
             },
+            has_condition,
             spec,
             content,
         }
@@ -92,6 +95,21 @@ impl From<Raw> for Object {
 }
 
 impl Object {
+    /// The record, if release 0.1 has finished it. Nothing else would give it the condition
+    /// `Finished` and the guest's label.
+    pub fn finished_without_condition(&self) -> Option<Record> {
+        match &self.content {
+            Content::Readable(status) if status.phase.is_final() && !self.has_condition => {
+                Some(Record {
+                    id: self.id.clone(),
+                    spec: self.spec.clone(),
+                    status: Status::clone(status),
+                })
+            }
+            _ => None,
+        }
+    }
+
     /// The record; or, if its status is damaged, the spec.
     pub fn record(self, now: Timestamp) -> Result<Record, Box<Spec>> {
         let Self { id, spec, .. } = self;
@@ -110,10 +128,11 @@ impl Object {
 impl Version {
     /// What to store over this version: `status`, and the fields that this release does not know.
     pub fn followed_by(&self, status: &Status) -> Value {
-        let mut status = json!(status);
+        let mut next = json!(status);
         if let Some((stored, known)) = self.unknown.as_deref() {
-            later::keep_unknown(stored, known, &mut status);
+            later::keep_unknown(stored, known, &mut next);
         }
-        status
+        finished::add(status, &mut next);
+        next
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use decant_core::policy::{Mode, Policy, PolicySpec};
+use decant_core::policy::Policy;
 use decant_runtime::{
     backoff::Backoff,
     http,
@@ -18,10 +18,9 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{
-    crd::{EvacuationPolicy, PolicyStatus},
-    later,
-};
+use super::crd::{Coverage, EvacuationPolicy, PolicyStatus};
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 #[derive(Deserialize)]
 struct Object {
@@ -35,6 +34,8 @@ struct Object {
 pub struct Found {
     pub policy: Policy,
     pub unsaid: Option<Vec<Condition>>,
+    pub generation: Option<i64>,
+    pub coverage: Option<Coverage>,
 }
 
 impl Found {
@@ -43,13 +44,15 @@ impl Found {
         Self {
             policy: self.policy.clone(),
             unsaid: self.unsaid.take(),
+            generation: self.generation,
+            coverage: self.coverage.clone(),
         }
     }
 }
 
 /// Yields all the policies, first when the list is complete and then with each change.
 pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = Vec<Found>> {
-    let (mut all, mut complete) = (BTreeMap::new(), false);
+    let (mut all, mut complete) = (BTreeMap::<_, Found>::new(), false);
     Watch::of::<EvacuationPolicy>(client, None)
         .reporting(condition)
         .stream()
@@ -58,7 +61,9 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
                 Event::Partial(_) => complete = false,
                 Event::Complete => complete = true,
                 Event::Applied(key, object) => {
-                    drop(all.insert(key.name.clone(), read(key.name, object, complete)))
+                    let before = if complete { all.get(&key.name) } else { None };
+                    let found = read(key.name.clone(), object, before.map(|it| &it.policy));
+                    all.insert(key.name, found);
                 }
                 Event::Malformed(key, error) => {
                     all.insert(
@@ -66,6 +71,8 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
                         Found {
                             policy: Policy::unreadable(key.name, error),
                             unsaid: None,
+                            generation: None,
+                            coverage: None,
                         },
                     );
                 }
@@ -75,10 +82,15 @@ pub fn watch(client: Client, condition: http::Condition) -> impl Stream<Item = V
         })
 }
 
-/// Once `watching`, any verdict on this generation will do: deciders of two releases may word theirs
-/// differently, and must not take turns for ever.
-fn read(name: String, object: Object, watching: bool) -> Found {
-    let policy = read_spec(name, &object.spec.unwrap_or_default());
+/// While our verdict is that of `before`, any on this generation will do: deciders of two releases
+/// may word theirs differently, and must not take turns for ever.
+fn read(name: String, object: Object, before: Option<&Policy>) -> Found {
+    let annotations = object.metadata.annotations.unwrap_or_default();
+    let applied = annotations.get(LAST_APPLIED);
+    let applied: Option<Value> = applied.and_then(|json| serde_json::from_str(json).ok());
+    let spec = object.spec.unwrap_or_default();
+    let policy = Policy::read(name, &spec, &applied.unwrap_or_default()["spec"]);
+    let is_same_verdict = before.is_some_and(|before| before.problems == policy.problems);
     let (status, reason) = if policy.problems.is_empty() {
         ("True", "Valid")
     } else {
@@ -93,7 +105,7 @@ fn read(name: String, object: Object, watching: bool) -> Found {
         last_transition_time: Time(jiff::Timestamp::now()),
     };
     let said = object.status.conditions.iter().any(|condition| {
-        if watching {
+        if is_same_verdict {
             return condition.observed_generation == wanted.observed_generation;
         }
         *condition
@@ -109,40 +121,9 @@ fn read(name: String, object: Object, watching: bool) -> Found {
     Found {
         policy,
         unsaid: (!said).then_some(conditions),
+        generation: object.metadata.generation,
+        coverage: object.status.coverage,
     }
-}
-
-/// A field or a word of a later release may be there to protect VMs, so it is not passed over: it
-/// makes the policy invalid. The other fields still hold, and say whose VMs those are.
-pub(super) fn read_spec(name: String, fields: &Map<String, Value>) -> Policy {
-    let (mut readable, mut problems) = (Map::new(), Vec::new());
-    for (key, value) in fields {
-        match PolicySpec::deserialize(json!({key: value})) {
-            Ok(alone) => {
-                let unknown = later::unknown_fields(&json!({key: value}), &json!(alone), "");
-                problems.extend(unknown.iter().map(|path| {
-                    let path = path.trim_start_matches('.');
-                    format!("{path}: this release of Decant does not know the field")
-                }));
-                readable.insert(key.clone(), value.clone());
-            }
-            Err(error) if key == "guests" => {
-                return Policy::unreadable(name, format!("{key}: {error}"));
-            }
-            Err(error) => {
-                problems.push(format!("{key}: {error}"));
-                if key == "mode" {
-                    readable.insert(key.clone(), json!(Mode::Observe));
-                }
-            }
-        }
-    }
-    let mut policy = match PolicySpec::deserialize(readable) {
-        Ok(spec) => Policy::new(name, spec),
-        Err(error) => Policy::unreadable(name, error.to_string()),
-    };
-    policy.problems.extend(problems);
-    policy
 }
 
 /// Writes the conditions that are missing, until that has worked.
@@ -156,26 +137,30 @@ pub async fn write_conditions(client: Client, found: Vec<Found>) {
             tracing::warn!(
                 policy = policy.name,
                 problems = text::line(&policy.problems.join("; ")),
-                "the policy is invalid; its guests' VMs are not restarted"
+                "the policy is invalid; {}",
+                policy.consequence()
             );
         }
-        let patch = Patch::Merge(json!({"status": {"conditions": conditions}}));
-        let mut backoff = Backoff::default();
-        // Only a passing error is retried: the status is a courtesy, and decides nothing.
-        while let Err(error) =
-            k8s::call(api.patch_status(&policy.name, &PatchParams::default(), &patch)).await
+        write_status(&api, &policy.name, json!({"conditions": conditions})).await;
+    }
+}
+
+/// Only a passing error is retried: the status is a courtesy, and decides nothing.
+pub(super) async fn write_status(api: &Api<EvacuationPolicy>, name: &str, status: Value) {
+    let patch = Patch::Merge(json!({"status": status}));
+    let mut backoff = Backoff::default();
+    while let Err(error) = k8s::call(api.patch_status(name, &PatchParams::default(), &patch)).await
+    {
+        tracing::debug!(
+            policy = name,
+            error = k8s::describe(&error),
+            "cannot write its status"
+        );
+        if matches!(error, kube::Error::SerdeError(_))
+            || k8s::code(&error).is_some_and(|code| code < 429)
         {
-            tracing::debug!(
-                policy = policy.name,
-                error = k8s::describe(&error),
-                "cannot write its status"
-            );
-            if matches!(error, kube::Error::SerdeError(_))
-                || k8s::code(&error).is_some_and(|code| code < 429)
-            {
-                break;
-            }
-            backoff.wait().await;
+            break;
         }
+        backoff.wait().await;
     }
 }

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use decant_core::{
     Control,
-    policy::{Mode, PolicySpec, Rules},
+    policy::{Mode, Policy, PolicySpec, Rules},
     record::{Order, OrderKind, Phase, Reason, Record, STATUS_VERSION},
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{controls, object::Object, policies};
+use super::{controls, object::Object};
 
 /// The files of that name, in the folder of each release that has added to them.
 fn stored(name: &str) -> Vec<Value> {
@@ -91,7 +91,11 @@ fn stored_policies_open_whole_and_valid() {
     for item in stored("policies.yaml") {
         let spec: PolicySpec = serde_json::from_value(item["spec"].clone()).unwrap();
         assert!(keeps(&json!(spec), &item["spec"]), "{spec:#?}");
-        let policy = policies::read_spec(String::new(), item["spec"].as_object().unwrap());
+        let policy = Policy::read(
+            String::new(),
+            item["spec"].as_object().unwrap(),
+            &Value::Null,
+        );
         assert_eq!(policy.problems, [""; 0]);
     }
 }
@@ -179,9 +183,10 @@ fn a_later_releases_policy_is_invalid_for_its_own_guests_alone() {
         ("mode", json!("Advise"), "mode: ", Mode::Observe),
     ] {
         let spec = json!({"guests": ["a/*"], field: value});
-        let all = [policies::read_spec(
+        let all = [Policy::read(
             "later".into(),
             spec.as_object().unwrap(),
+            &Value::Null,
         )];
         let problems = &all[0].problems;
         assert!(
@@ -190,7 +195,7 @@ fn a_later_releases_policy_is_invalid_for_its_own_guests_alone() {
         );
         let rules = |guest: &str| Rules::resolve(&all, &guest.parse().unwrap());
         assert_eq!(rules("b/b"), Rules::default());
-        assert_ne!(rules("a/a"), Rules::default());
+        assert!(rules("a/a").invalid.is_some());
         assert_eq!(rules("a/a").mode, mode);
     }
 }

@@ -146,6 +146,29 @@ pub fn evacuation(core: &Core, record: &Record) -> pb::Evacuation {
         orders: status.orders.iter().map(order).collect(),
         trace_id: record.trace_id(),
         warning: text(status.warning.as_ref()),
+        impact: Some(impact(record)),
+        policies: status.policies.clone(),
+    }
+}
+
+fn impact(record: &Record) -> pb::Impact {
+    let intervals = record.out_of_service().into_iter();
+    let intervals = intervals.map(|(start, end)| pb::Interval {
+        start_time: Some(timestamp(start)),
+        end_time: end.map(timestamp),
+    });
+    pb::Impact {
+        out_of_service: intervals.collect(),
+        vm_stopped: record.stopped_vm(),
+        pods_stopped: record.pods_stopped(),
+    }
+}
+
+pub fn retention(core: &Core) -> pb::Retention {
+    pb::Retention {
+        oldest_end_time: core.records_since().map(timestamp),
+        max_age: Some(duration(core.settings().retention)),
+        max_count: count(core.settings().retention_count),
     }
 }
 

@@ -19,5 +19,6 @@ items:
     message: waiting for one of KubeVirt's migration slots
     startedAt: "2027-01-04T10:00:00Z"
     phaseSince: "2027-01-04T10:00:00Z"
+    policies: [stored-defaults]
     epoch: 5120
     revision: 1

@@ -14,6 +14,9 @@ decider:
     annotations: {}
   # More names for its certificate. Only grpcurl and the like check them.
   dnsNames: []
+  # How long finished Evacuations are kept for `decant report`, and how many at most.
+  retention: 31d
+  retentionCount: 5000
   replicas: 2
   resources:
     requests: {cpu: 10m, memory: 128Mi}

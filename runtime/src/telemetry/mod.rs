@@ -164,6 +164,8 @@ pub struct FinishedSpan {
     pub start: SystemTime,
     pub end: SystemTime,
     pub attributes: Vec<(&'static str, String)>,
+    /// Why it failed, if it did.
+    pub error: Option<String>,
 }
 
 impl FinishedSpan {
@@ -185,6 +187,9 @@ impl FinishedSpan {
             )
             .start_with_context(&provider.tracer("decant"), &parent.unwrap_or_default());
         GIVEN.set(None);
+        if let Some(error) = self.error {
+            span.set_status(opentelemetry::trace::Status::error(error));
+        }
         span.end_with_timestamp(self.end);
     }
 }

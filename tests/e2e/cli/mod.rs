@@ -4,6 +4,7 @@ mod connection;
 mod doctor;
 mod new_leader;
 mod orders;
+mod report;
 mod tunnel;
 mod views;
 

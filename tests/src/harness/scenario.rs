@@ -29,6 +29,7 @@ pub struct Setup {
     policy: Value,
     args: Vec<(Program, String)>,
     collector: Option<SocketAddr>,
+    env: Vec<(String, String)>,
     plaintext: bool,
     released: bool,
 }
@@ -85,6 +86,11 @@ impl Setup {
         }
     }
 
+    /// Variables for every service.
+    pub fn env(self, env: Vec<(String, String)>) -> Self {
+        Self { env, ..self }
+    }
+
     pub fn plaintext(self) -> Self {
         Self {
             plaintext: true,
@@ -132,6 +138,9 @@ impl Setup {
         let start = |program, mut launch: Launch| {
             if self.released {
                 launch = launch.released(program)?;
+            }
+            for (name, value) in &self.env {
+                launch = launch.env(name, value);
             }
             if let Some(collector) = self.collector {
                 launch = launch.tracing_to(collector);
@@ -207,6 +216,7 @@ impl Scenario {
             // A starved machine must not depose the leader. Tests of failover set their own.
             args: vec![(Program::Decider, "--lease-duration=30s".into())],
             collector: None,
+            env: vec![],
             plaintext: false,
             released: false,
         }

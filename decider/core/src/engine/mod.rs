@@ -54,8 +54,8 @@ impl Default for Settings {
             home_infra: "infra".into(),
             // Agents retry every few seconds, so this covers a restart of their pod.
             agent_grace: SignedDuration::from_secs(30),
-            retention: SignedDuration::from_hours(7 * 24),
-            retention_count: 2000,
+            retention: SignedDuration::from_hours(31 * 24),
+            retention_count: 5000,
             breaker_failures: 10,
             breaker_namespaces: 3,
         }

@@ -65,6 +65,9 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
     if !cx.machine_is_in_view {
         return;
     }
+    if !status.phase.is_final() {
+        status.note_policies(&cx.rules.policies);
+    }
     let (mut facts, mut stage) = stored::read(status);
     phases::note_adoption(&mut facts, cx);
     facts.host_cordoned |= !status.phase.is_final() && cx.host_cordoned == Some(true);

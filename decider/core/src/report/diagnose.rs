@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Core, GuestId, NodeName, evacuation::context::Observed, machine::Fence};
+use crate::{
+    Core, GuestId, NodeName, evacuation::context::Observed, machine::Fence, policy::review,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
@@ -61,8 +63,16 @@ impl Core {
                 true,
                 &policy.name,
                 &policy.problems.join("; "),
-                "mend it: until then its guests' VMs are not restarted",
+                &format!("mend it: until then {}", policy.consequence()),
             );
+        }
+        if let Some(guests) = self.all_guests() {
+            for (policy, review) in self.policies().iter().zip(review(self.policies(), &guests)) {
+                for warning in review.warnings {
+                    let fix = "`decant policy GUEST` shows what is in force";
+                    find(Check::Policies, false, &policy.name, &warning, fix);
+                }
+            }
         }
         for guest in self
             .guests()

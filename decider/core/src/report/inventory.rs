@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use jiff::Timestamp;
 
 use crate::{
-    Control, Core, EvacuationId, GuestId, HostId, InfraName, VmId,
+    Control, Core, EvacuationId, GuestId, HostId, InfraName, Settings, VmId,
     engine::cache::Entry,
     machine::MachineId,
     policy::{Policy, Rules},
@@ -76,6 +76,33 @@ impl Core {
             .map(|(id, _)| id)
     }
 
+    /// The guests that some VM names, unless a part of the fleet is out of view (invariant 11).
+    pub fn all_guests(&self) -> Option<Vec<GuestId>> {
+        let infras = &self.fleet.infras;
+        let is_complete = !infras.is_empty() && infras.values().all(|it| it.presence.synced);
+        is_complete.then(|| self.fleet.vms_by_guest.keys().cloned().collect())
+    }
+
+    /// Every guest that a VM, an agent or a record has named.
+    pub fn known_guests(&self) -> BTreeSet<&GuestId> {
+        let recorded = self.cache.by_guest.keys();
+        self.fleet.guests.keys().chain(recorded).collect()
+    }
+
+    /// The stored records of one VM.
+    pub fn records_of(&self, vm: &VmId) -> impl Iterator<Item = &Record> + use<'_> {
+        self.cache.of_vm(vm).filter_map(Entry::stored)
+    }
+
+    /// When the oldest finished record ended. The oldest go first, so no later one has expired.
+    pub fn records_since(&self) -> Option<Timestamp> {
+        self.cache.spent.next()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     /// Every host that is seen, that a VM is on, or that a record names.
     pub fn hosts(&self) -> BTreeSet<HostId> {
         let seen = self.fleet.infras.iter().flat_map(|(infra, view)| {
@@ -102,6 +129,21 @@ impl Core {
             other_vms,
             evacuations: active(self.cache.live_of_host(host)).collect(),
         }
+    }
+
+    /// The hosts that were last seen cordoned and without a VM.
+    pub fn empty_cordoned_hosts(&self) -> impl Iterator<Item = HostId> {
+        let hosts = self.fleet.infras.iter().flat_map(|(infra, view)| {
+            view.hosts.keys().map(|name| HostId {
+                infra: infra.clone(),
+                name: name.clone(),
+            })
+        });
+        let cordoned = hosts.filter(|id| self.fleet.is_cordoned(id) == Some(true));
+        cordoned.filter(|id| {
+            let host = self.host(id);
+            host.vms.is_empty() && host.other_vms.is_empty()
+        })
     }
 
     pub fn vm_count(&self, infra: &InfraName) -> usize {

@@ -4,7 +4,7 @@ use proptest::{
 };
 
 use super::*;
-use crate::policy::{Budget, Mode, OnDrainTimeout, Rules};
+use crate::policy::{Budget, Effective, Mode, OnDrainTimeout, Rules, review, review_alone};
 
 fn rules(spec: Value) -> Rules {
     let rules = Rules::resolve(&[policy("test", spec)], &guest_of("a"));
@@ -31,6 +31,8 @@ fn durations_are_read_as_people_type_them() {
         ("1h 30m", 5400),
         ("1.5h", 5400),
         ("2d", 172_800),
+        ("1.5d", 129_600),
+        ("0.5w 1.5h 1s", 307_801),
         ("10 minutes", 600),
     ] {
         assert_eq!(span(text).as_secs(), seconds, "{text}");
@@ -39,7 +41,9 @@ fn durations_are_read_as_people_type_them() {
         parse_duration("600").unwrap_err().to_string(),
         "600 has no unit: write 600s for seconds or 600m for minutes"
     );
-    for text in ["", "-5m", "5m ago", "1mo", "2y", "400d", "m", "10M"] {
+    for text in [
+        "", "-5m", "5m ago", "1mo", "2y", "400d", "m", "10M", " 5m", "1.2.3h", ".5h",
+    ] {
         assert!(parse_duration(text).is_err(), "{text}");
     }
 }
@@ -174,6 +178,125 @@ fn a_schedule_runs_past_midnight_and_a_freeze_includes_its_last_day() {
         earliest(&rules, "2026-12-19T04:00:00Z"),
         "2026-12-26T00:00:00Z"
     );
+}
+
+#[test]
+fn a_range_of_days_may_wrap_around_the_week() {
+    // 2026-12-19 is a Saturday.
+    for (days, first) in [
+        ("Mon-Fri", "2026-12-21"),
+        ("friday - monday", "2026-12-19"),
+        ("Sun–Tue", "2026-12-20"),
+        ("Wed-Wed", "2026-12-23"),
+    ] {
+        let schedule = json!({"days": [days], "start": "1:00", "end": "2:00"});
+        let rules = rules(json!({"restartSchedules": [schedule]}));
+        assert_eq!(
+            earliest(&rules, "2026-12-19T00:00:00Z"),
+            format!("{first}T01:00:00Z")
+        );
+    }
+}
+
+#[test]
+fn a_freeze_ends_no_earlier_for_what_kustomize_has_made_of_it() {
+    for (to, end, is_doubted) in [
+        ("2026-12-26", "2026-12-27T08:00:00Z", false),
+        ("2026-12-26T00:00:00Z", "2026-12-27T08:00:00Z", true),
+        ("2026-12-26 18:00:00", "2026-12-27T02:00:00Z", false),
+        ("2026-12-26T18:00:00Z", "2026-12-27T02:00:00Z", true),
+        ("2026-12-26T00:00+00:00", "2026-12-26T00:00:00Z", false),
+        (
+            "2026-12-26T18:00[Asia/Tokyo]",
+            "2026-12-26T09:00:00Z",
+            false,
+        ),
+        ("2026-12-26[Asia/Tokyo]", "2026-12-26T15:00:00Z", false),
+    ] {
+        let spec = json!({"freezes": [{"from": "2026-12-24", "to": to, "timeZone": "America/Los_Angeles"}]});
+        assert_eq!(
+            earliest(&rules(spec.clone()), "2026-12-25T00:00:00Z"),
+            end,
+            "{to}"
+        );
+        assert_eq!(
+            policy("p", spec).warnings.len(),
+            usize::from(is_doubted),
+            "{to}"
+        );
+    }
+    for to in [
+        "2026-12-26T18:00[Mars/Olympus]",
+        "2026-12-26T18:00+01:00[Asia/Tokyo]",
+    ] {
+        let spec = json!({"freezes": [{"from": "2026-12-24", "to": to}]});
+        assert_eq!(policy("p", spec).problems.len(), 1, "{to}");
+    }
+}
+
+#[test]
+fn a_field_left_empty_never_widens_what_is_allowed() {
+    let read = |stored: Value, applied: Value| {
+        [Policy::read(
+            "p".into(),
+            stored.as_object().unwrap(),
+            &applied,
+        )]
+    };
+    let (kept, dropped) = (
+        json!({"guests": null, "maxUnavailable": 9}),
+        json!({"maxUnavailable": 9}),
+    );
+    for all in [
+        read(kept.clone(), Value::Null),
+        read(dropped.clone(), kept.clone()),
+    ] {
+        assert!(all[0].problems[0].starts_with("guests is empty"));
+        assert_eq!(Rules::resolve(&all, &guest_of("a")), Rules::default());
+    }
+    assert!(read(dropped.clone(), dropped)[0].covers_all());
+    assert_eq!(read(json!({"guests": ["a/b"]}), kept)[0].problems, [""; 0]);
+    for spec in [
+        json!({"onDrainTimeout": null}),
+        json!({"restartSchedules": null}),
+        json!({"restartSchedules": [{"days": null, "start": "1:00", "end": "2:00"}]}),
+    ] {
+        let invalid = Rules::resolve(&read(spec, Value::Null), &guest_of("a")).invalid;
+        assert!(invalid.is_some_and(|it| it.contains("is empty")));
+    }
+}
+
+#[test]
+fn a_typo_and_a_tie_that_matters_are_warned_of() {
+    let policies = [
+        policy(
+            "a",
+            json!({"guests": ["t/*"], "notice": "1h", "onDrainTimeout": "Force", "settle": "1m"}),
+        ),
+        policy(
+            "b",
+            json!({"guests": ["t/*"], "notice": "60m", "onDrainTimeout": "Hold", "settle": "2m"}),
+        ),
+        policy("c", json!({"guests": ["t/x", "typo/x"], "settle": "3m"})),
+        policy("d", json!({})),
+    ];
+    let guests = ["t/x", "u/y"].map(|guest| guest.parse().unwrap());
+    let reviews = review(&policies, &guests);
+    let covers: Vec<_> = reviews.iter().map(|it| it.covers.as_str()).collect();
+    assert_eq!(covers, ["1 guest", "1 guest", "1 guest", "all guests (2)"]);
+    let tie = ["a and b match t/x equally and disagree on onDrainTimeout: a wins by its name"];
+    assert_eq!(reviews[0].warnings, tie);
+    assert_eq!(reviews[1].warnings, tie);
+    assert_eq!(reviews[2].warnings, ["no guest matches typo/x"]);
+    assert!(review_alone(&policies)[1][0].contains("onDrainTimeout, settle"));
+
+    let fields = Effective::of(&policies, &guests[0]).fields;
+    let settle = fields.iter().find(|it| it.path == "settle").unwrap();
+    assert_eq!(
+        (&*settle.value, settle.policy.as_deref()),
+        ("3m", Some("c"))
+    );
+    assert_eq!(settle.overrides, ["a", "b"]);
 }
 
 proptest! {

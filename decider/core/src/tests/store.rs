@@ -109,7 +109,7 @@ fn finished_records_go_by_count_and_by_age_but_not_while_their_mark_stays() {
             .collect::<Vec<_>>()
     };
     assert_eq!(names(&b), ["b", "c", "kept"]);
-    b.wait("7d");
+    b.wait("31d");
     assert_eq!(names(&b), ["kept"]);
 }
 

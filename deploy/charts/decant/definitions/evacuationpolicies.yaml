@@ -17,6 +17,9 @@ spec:
     - jsonPath: .spec.guests
       name: Guests
       type: string
+    - jsonPath: .status.coverage.summary
+      name: Covers
+      type: string
     - jsonPath: .spec.mode
       name: Mode
       type: string
@@ -25,6 +28,9 @@ spec:
       type: string
     - jsonPath: .status.conditions[?(@.type=="Valid")].message
       name: Problems
+      type: string
+    - jsonPath: .status.coverage.warnings[0]
+      name: Warning
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
@@ -48,14 +54,20 @@ spec:
                   properties:
                     infra:
                       description: "The infra cluster's name. Default: the home one."
+                      maxLength: 320
                       nullable: true
-                      pattern: ^[a-z0-9.-]+$
                       type: string
+                      x-kubernetes-validations:
+                      - message: write one infra cluster's name, in lower case
+                        rule: self.matches('^([a-z0-9.-]+)$')
                     namespace:
                       description: "The VMs' namespace; * stands for any text. Default: the guest's own."
+                      maxLength: 320
                       nullable: true
-                      pattern: ^[a-z0-9*-]+$
                       type: string
+                      x-kubernetes-validations:
+                      - message: write a namespace in lower case, in which * stands for any text
+                        rule: self.matches('^([a-z0-9*-]+)$')
                   type: object
                 maxItems: 200
                 nullable: true
@@ -64,22 +76,23 @@ spec:
                 description: |-
                   Restart the VM, Replace its Machine, or Auto (the default): restart unless only a new Machine
                   can work.
-                enum:
-                - Auto
-                - Restart
-                - Replace
-                - null
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: write Auto or Restart or Replace
+                  rule: self in ["Auto", "Restart", "Replace"]
               freezes:
                 description: No drain begins inside one of these. Migrations are exempt.
                 items:
                   description: A dated time without restarts.
                   properties:
                     from:
-                      description: 2026-12-24, 2026-12-24T18:00, or RFC 3339.
-                      pattern: ^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ].+)?$
+                      description: 2026-12-24, 2026-12-24T18:00, 2026-12-24T18:00[Europe/Berlin], or RFC 3339.
+                      maxLength: 320
                       type: string
+                      x-kubernetes-validations:
+                      - message: write a date or a time, such as 2026-12-24 or 2026-12-24T18:00
+                        rule: self.matches('^([0-9]{4}-[0-9]{2}-[0-9]{2}([[T ].+)?)$')
                     reason:
                       description: Shown by the evacuations that wait for it.
                       maxLength: 200
@@ -91,8 +104,11 @@ spec:
                       type: string
                     to:
                       description: In the same forms. A date without a time includes that whole day.
-                      pattern: ^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ].+)?$
+                      maxLength: 320
                       type: string
+                      x-kubernetes-validations:
+                      - message: write a date or a time, such as 2026-12-24 or 2026-12-24T18:00
+                        rule: self.matches('^([0-9]{4}-[0-9]{2}-[0-9]{2}([[T ].+)?)$')
                   required:
                   - from
                   - to
@@ -103,8 +119,11 @@ spec:
               guests:
                 description: "NAMESPACE/NAME patterns, in which * stands for any text. Default: [\"*/*\"]."
                 items:
-                  pattern: ^[a-z0-9*-]+/[A-Za-z0-9*._-]+$
+                  maxLength: 320
                   type: string
+                  x-kubernetes-validations:
+                  - message: write NAMESPACE/NAME, such as team-a/prod, team-a/* or */*
+                    rule: self.matches('^([a-z0-9*-]+/[A-Za-z0-9*._-]+)$')
                 maxItems: 1000
                 minItems: 1
                 nullable: true
@@ -129,12 +148,11 @@ spec:
                   rule: "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]{0,5}|([1-9][0-9]?|100) ?%)$')"
               mode:
                 description: "Act (the default), or Observe: record what would be done and change nothing."
-                enum:
-                - Act
-                - Observe
-                - null
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: write Act or Observe
+                  rule: self in ["Act", "Observe"]
               notice:
                 description: "How long the tenant is told of a restart before its drain begins. Default: 0s."
                 maxLength: 40
@@ -149,12 +167,11 @@ spec:
                 description: |-
                   Force (the default) deletes the VMI when the drain window ends. Hold never overrides a
                   PodDisruptionBudget.
-                enum:
-                - Force
-                - Hold
-                - null
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: write Force or Hold
+                  rule: self in ["Force", "Hold"]
               restartSchedules:
                 description: "Drains begin only inside one of these. Default: at any time. Migrations are exempt."
                 items:
@@ -163,23 +180,32 @@ spec:
                     day.
                   properties:
                     days:
-                      description: "The days on which it starts, such as Mon or Monday. Default: every day."
+                      description: "The days on which it starts, such as Mon, Monday or Mon-Fri. Default: every day."
                       items:
-                        pattern: >-
-                          ^(?i)(mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|sat(urday)?|sun(day)?)$
+                        maxLength: 320
                         type: string
+                        x-kubernetes-validations:
+                        - message: write a list of days or ranges, such as [Sat, Sun] or [Mon-Fri]
+                          rule: >-
+                            self.matches('^((?i)(mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|sat(urday)?|sun(day)?)( *[–-] *(mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|sat(urday)?|sun(day)?))?)$')
                       maxItems: 7
                       minItems: 1
                       nullable: true
                       type: array
                     end:
                       description: HH:MM, up to 24:00.
-                      pattern: ^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$
+                      maxLength: 320
                       type: string
+                      x-kubernetes-validations:
+                      - message: write HH:MM on a 24-hour clock, up to 24:00
+                        rule: self.matches('^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$')
                     start:
                       description: HH:MM, on a 24-hour clock.
-                      pattern: ^([01]?[0-9]|2[0-3]):[0-5][0-9]$
+                      maxLength: 320
                       type: string
+                      x-kubernetes-validations:
+                      - message: write HH:MM on a 24-hour clock, such as 22:00
+                        rule: self.matches('^(([01]?[0-9]|2[0-3]):[0-5][0-9])$')
                     timeZone:
                       description: "An IANA name, such as Europe/Berlin. Default: UTC."
                       nullable: true
@@ -270,13 +296,15 @@ spec:
                 description: |-
                   What to do about CAPK's VMs where CAPK is not fenced off: Observe (the default), or Act and
                   accept the race.
-                enum:
-                - Act
-                - Observe
-                - null
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: write Act or Observe
+                  rule: self in ["Act", "Observe"]
             type: object
+            x-kubernetes-validations:
+            - message: "guests has become empty: name a guest, write [\"*/*\"] for all, or delete the policy"
+              rule: has(self.guests) || !has(oldSelf.guests)
           status:
             nullable: true
             properties:
@@ -331,6 +359,35 @@ spec:
                   - type
                   type: object
                 type: array
+              coverage:
+                description: Whom the policy matches. It is counted while every infra cluster is in view.
+                nullable: true
+                properties:
+                  guests:
+                    default: 0
+                    description: How many guests it matches.
+                    format: int
+                    minimum: 0.0
+                    type: integer
+                  installation:
+                    default: ""
+                    description: The installation of Decant that counted.
+                    type: string
+                  observedGeneration:
+                    default: 0
+                    format: int64
+                    type: integer
+                  summary:
+                    default: ""
+                    description: The same in words, which say so if it covers all guests.
+                    type: string
+                  warnings:
+                    default: []
+                    description: What looks like a mistake, such as a pattern that no guest matches.
+                    items:
+                      type: string
+                    type: array
+                type: object
             type: object
         title: EvacuationPolicy
         type: object

@@ -62,6 +62,19 @@ groups:
         annotations:
           summary: "{{ $labels.infra }} has been paused for four hours."
           runbook_url: docs/operate.md#decantinfrapaused
+      - alert: DecantPodsDisrupted
+        expr: sum by (infra) (increase(decant_pods_disrupted_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods in {{ $labels.infra }} were deleted past their PodDisruptionBudget, or stopped with their VM."
+          runbook_url: docs/operate.md#decantpodsdisrupted
+      - alert: DecantHostLeftCordoned
+        expr: time() - min by (infra) (decant_host_empty_since_timestamp_seconds > 0) > 4 * 3600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A host in {{ $labels.infra }} has been cordoned and empty for four hours."
+          runbook_url: docs/operate.md#decanthostleftcordoned
       - alert: DecantPolicyInvalid
         expr: max(decant_policies_invalid) > 0
         for: 5m

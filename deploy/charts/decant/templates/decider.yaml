@@ -1,6 +1,13 @@
 {{- $component := dict "root" . "component" "decider" }}
 {{- $decider := .Values.decider }}
 {{- $args := list (printf "--namespace=%s" .Release.Namespace) (printf "--home-infra=%s" .Values.infra.name) "--advertise=$(POD_IP):7440" }}
+{{- /* `helm upgrade --reuse-values` from 0.1 has neither value. */}}
+{{- with $decider.retention }}
+{{- $args = append $args (printf "--retention=%s" .) }}
+{{- end }}
+{{- if hasKey $decider "retentionCount" }}
+{{- $args = append $args (printf "--retention-count=%d" (int $decider.retentionCount)) }}
+{{- end }}
 {{- $sets := list "store" }}
 {{- $tlsSecret := "decant-decider-tls" }}
 {{- if .Values.tls.builtIn }}

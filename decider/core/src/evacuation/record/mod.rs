@@ -3,6 +3,7 @@
 //! Every later release must open what this one stored. Add optional fields; change none.
 //! The doc comments become the CRD's descriptions.
 
+mod impact;
 mod newer;
 mod reason;
 mod status;

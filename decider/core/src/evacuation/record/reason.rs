@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString};
+use strum::{Display, EnumString, VariantArray};
 
 #[derive(
     Clone,
@@ -18,6 +18,7 @@ use strum::{Display, EnumString};
     JsonSchema,
     Display,
     EnumString,
+    VariantArray,
 )]
 pub enum Phase {
     Queued,
@@ -34,6 +35,8 @@ pub enum Phase {
 }
 
 impl Phase {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
     pub fn is_final(self) -> bool {
         use Phase::*;
         match self {
@@ -151,6 +154,7 @@ pub enum Reason {
     JsonSchema,
     Display,
     EnumString,
+    VariantArray,
 )]
 pub enum FallbackCause {
     NotMigratable,
@@ -164,6 +168,8 @@ pub enum FallbackCause {
 }
 
 impl FallbackCause {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
     /// The VMI could have migrated, and it did not work.
     pub fn is_failed_migration(self) -> bool {
         matches!(

@@ -9,6 +9,8 @@ use crate::{HostName, NodeName, VmiUid};
 
 /// Enough for every phase and the reasons that matter, and small beside the object's size limit.
 const HISTORY_LIMIT: usize = 24;
+/// Those that count most come first.
+const POLICY_LIMIT: usize = 20;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -91,6 +93,9 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub left_mark: Option<LeftMark>,
 
+    /// The policies that have matched the guest while this ran.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
     /// What operators have asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub orders: Vec<Order>,
@@ -138,6 +143,7 @@ impl Status {
             inherited_deadline: None,
             inherited_cordon: None,
             left_mark: None,
+            policies: Vec::new(),
             orders: Vec::new(),
             history: Vec::new(),
             version: 0,
@@ -162,6 +168,14 @@ impl Status {
         self.ordered(OrderKind::Force)
             .or(self.ordered(OrderKind::ForceWithoutDrain))
             .is_some()
+    }
+
+    pub(crate) fn note_policies(&mut self, names: &[String]) {
+        for name in names {
+            if !self.policies.contains(name) && self.policies.len() < POLICY_LIMIT {
+                self.policies.push(name.clone());
+            }
+        }
     }
 
     /// Shows a reason, and adds it to the history unless it is the last entry there.
@@ -196,6 +210,7 @@ impl Status {
             message: other.message.clone(),
             alert: other.alert,
             drain: other.drain.clone(),
+            policies: other.policies.clone(),
             history: other.history.clone(),
             ..self.clone()
         };

@@ -5,11 +5,15 @@
 
 use jiff::{
     Timestamp, ToSpan,
-    civil::{Date, DateTime, Time, Weekday},
+    civil::{Date, Time, Weekday},
+    fmt::temporal::{Pieces, PiecesOffset},
     tz::TimeZone,
 };
 
-use super::spec::{FreezeSpec, ScheduleSpec};
+use super::{
+    duration::is_digits,
+    spec::{FreezeSpec, ScheduleSpec},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schedule {
@@ -33,10 +37,13 @@ impl Schedule {
             Some(days) if days.is_empty() => {
                 return Err("days is empty: name one, or leave it out".to_owned());
             }
-            Some(days) => days
-                .iter()
-                .map(|day| weekday(day))
-                .collect::<Result<_, _>>()?,
+            Some(days) if days.len() > 7 => {
+                return Err("days has more than seven entries".to_owned());
+            }
+            Some(days) => {
+                let ranges = days.iter().map(|days| weekdays(days));
+                ranges.collect::<Result<Vec<_>, _>>()?.concat()
+            }
         };
         let end = if spec.end == "24:00" {
             Time::midnight()
@@ -75,7 +82,15 @@ impl Schedule {
 impl Freeze {
     pub(super) fn parse(spec: &FreezeSpec) -> Result<Self, String> {
         let zone = zone(spec.time_zone.as_deref())?;
-        let (from, to) = (moment(&spec.from, &zone, 0)?, moment(&spec.to, &zone, 1)?);
+        let from = Bound::parse(&spec.from, &zone, 0)?.earliest;
+        let to = Bound::parse(&spec.to, &zone, 1)?.latest;
+        if spec
+            .reason
+            .as_ref()
+            .is_some_and(|it| it.chars().count() > 200)
+        {
+            return Err("its reason is longer than 200 characters".to_owned());
+        }
         if to <= from {
             return Err(format!(
                 "it ends ({}) before it begins ({})",
@@ -87,6 +102,13 @@ impl Freeze {
             to,
             reason: spec.reason.clone(),
         })
+    }
+
+    /// How the times that can be read in two ways were read.
+    pub(super) fn doubts(spec: &FreezeSpec) -> impl Iterator<Item = String> {
+        let zone = zone(spec.time_zone.as_deref()).unwrap_or(TimeZone::UTC);
+        let bounds = [(&spec.from, 0), (&spec.to, 1)].into_iter();
+        bounds.filter_map(move |(text, days)| Bound::parse(text, &zone, days).ok()?.doubt)
     }
 
     pub(crate) fn covers(&self, time: Timestamp) -> bool {
@@ -127,32 +149,101 @@ fn zone(name: Option<&str>) -> Result<TimeZone, String> {
     })
 }
 
-fn weekday(text: &str) -> Result<Weekday, String> {
-    Weekday::Monday
-        .cycle_forward()
-        .take(7)
-        .find(|day| {
-            let name = format!("{day:?}");
-            text.eq_ignore_ascii_case(&name) || text.eq_ignore_ascii_case(&name[..3])
-        })
-        .ok_or_else(|| format!("{text:?} is not a day: write Mon, Tue, Wed, Thu, Fri, Sat or Sun"))
+/// Reads `Mon`, or a range such as `Mon-Fri` or `Fri-Mon`.
+fn weekdays(text: &str) -> Result<Vec<Weekday>, String> {
+    let (first, last) = match text.split_once(['-', '–']) {
+        Some((first, last)) => (first.trim_end_matches(' '), last.trim_start_matches(' ')),
+        None => (text, text),
+    };
+    let (first, last) = weekday(first).zip(weekday(last)).ok_or_else(|| {
+        format!("{text:?} is not a day: write a list such as [Sat, Sun] or [Mon-Fri]")
+    })?;
+    let length = usize::from(last.since(first).unsigned_abs()) + 1;
+    Ok(first.cycle_forward().take(length).collect())
+}
+
+fn weekday(text: &str) -> Option<Weekday> {
+    Weekday::Monday.cycle_forward().take(7).find(|day| {
+        let name = format!("{day:?}");
+        text.eq_ignore_ascii_case(&name) || text.eq_ignore_ascii_case(&name[..3])
+    })
 }
 
 fn time_of_day(text: &str) -> Result<Time, String> {
-    Time::strptime("%H:%M", text).map_err(|_| format!("{text:?} is not a time of day: write HH:MM"))
+    let time = || {
+        let (hour, minute) = text.split_once(':')?;
+        if !is_digits(hour) || hour.len() > 2 || !is_digits(minute) || minute.len() != 2 {
+            return None;
+        }
+        Time::new(hour.parse().ok()?, minute.parse().ok()?, 0, 0).ok()
+    };
+    time().ok_or_else(|| format!("{text:?} is not a time of day: write HH:MM, such as \"22:00\""))
 }
 
-/// Reads a date or a time. A date alone stands for the midnight `days` after its beginning.
-fn moment(text: &str, zone: &TimeZone, days: i32) -> Result<Timestamp, String> {
-    let local = || {
-        let days = if text.contains(['T', 't', ' ']) {
-            0
-        } else {
-            days
+/// One end of a freeze.
+///
+/// kustomize reads an unquoted `2026-12-26` or `2026-12-26 18:00:00` as a YAML timestamp, and writes
+/// it back as `2026-12-26T00:00:00Z` or `2026-12-26T18:00:00Z`. So a `Z` may not be the author's.
+struct Bound {
+    earliest: Timestamp,
+    latest: Timestamp,
+    doubt: Option<String>,
+}
+
+impl Bound {
+    /// A date alone stands for the midnight `days` after its beginning.
+    fn parse(text: &str, default: &TimeZone, days: i32) -> Result<Self, String> {
+        let unreadable = || format!("{text:?} is not a date: write 2026-12-24 or 2026-12-24T18:00");
+        let pieces = Pieces::parse(text).map_err(|_| unreadable())?;
+        let (date, written) = (pieces.date(), pieces.date().to_string());
+        let rest = text.strip_prefix(&written).ok_or_else(unreadable)?;
+        if rest.starts_with('t') {
+            return Err(unreadable());
+        }
+        let named = pieces.to_time_zone().map_err(|_| {
+            format!("{text:?} has an unknown time zone: write an IANA name, such as Europe/Berlin")
+        })?;
+        let zone = named.as_ref().unwrap_or(default);
+        let as_date = pieces.time().is_none() || rest == "T00:00:00Z";
+        let wall_clock = date.to_datetime(pieces.time().unwrap_or_default());
+        let local = wall_clock
+            .checked_add(if as_date { days } else { 0 }.days())
+            .and_then(|time| zone.to_timestamp(time))
+            .map_err(|_| unreadable())?;
+        let certain = |time| Self {
+            earliest: time,
+            latest: time,
+            doubt: None,
         };
-        zone.to_timestamp(text.parse::<DateTime>()?.checked_add(days.days())?)
-    };
-    text.parse()
-        .or_else(|_| local())
-        .map_err(|_| format!("{text:?} is not a date: write 2026-12-24 or 2026-12-24T18:00"))
+        let Some(offset) = pieces.offset() else {
+            return Ok(certain(local));
+        };
+        let is_utc = matches!(offset, PiecesOffset::Zulu);
+        let offset = offset.to_numeric_offset();
+        let exact = offset.to_timestamp(wall_clock).map_err(|_| unreadable())?;
+        if named.is_some() && !is_utc && zone.to_offset(exact) != offset {
+            return Err(format!(
+                "{text:?} has an offset that its zone does not have then: leave one of them out"
+            ));
+        }
+        if named.is_some() || !is_utc || exact == local {
+            return Ok(certain(exact));
+        }
+        Ok(if as_date {
+            Self {
+                doubt: Some(format!(
+                    "{text} is taken for the date {written}, which kustomize rewrites so: quote the date, or write {written}T00:00+00:00 for that instant"
+                )),
+                ..certain(local)
+            }
+        } else {
+            Self {
+                earliest: exact.min(local),
+                latest: exact.max(local),
+                doubt: Some(format!(
+                    "{text} may be a time in the freeze's timeZone that kustomize has rewritten, so the freeze covers both: quote it without the Z, or write +00:00"
+                )),
+            }
+        })
+    }
 }

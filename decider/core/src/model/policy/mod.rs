@@ -5,16 +5,21 @@
 
 mod calendar;
 mod duration;
+mod effective;
 mod pattern;
+mod read;
+mod review;
 mod spec;
 
 use jiff::{SignedDuration, Timestamp};
 use wildmatch::WildMatch;
 
 pub(crate) use self::duration::parse_duration;
-use self::pattern::GuestPattern;
+use self::pattern::{GuestPattern, Specificity, is_name};
 pub use self::{
     calendar::{Freeze, Schedule},
+    effective::{Effective, Field},
+    review::{Review, review, review_alone},
     spec::*,
 };
 use crate::{GuestId, InfraName, VmId};
@@ -25,6 +30,8 @@ pub struct Policy {
     pub name: String,
     /// What is wrong with it, each naming its field. Empty if it is valid.
     pub problems: Vec<String>,
+    /// What is allowed, and may not mean what its author thinks.
+    pub warnings: Vec<String>,
     guests: Vec<GuestPattern>,
     spec: PolicySpec,
 }
@@ -37,15 +44,15 @@ impl Policy {
             Some(guests) if guests.is_empty() => {
                 Err("is empty: name one, or leave it out".to_owned())
             }
-            Some(guests) => guests
-                .iter()
-                .map(|text| GuestPattern::parse(text))
-                .collect(),
+            Some(guests) => each(guests, MOST_GUESTS, |text| GuestPattern::parse(text)),
         };
+        let doubts = spec.freezes.iter().flatten().flat_map(Freeze::doubts);
+        let warnings = doubts.map(|doubt| format!("freezes: {doubt}")).collect();
         match guests {
             Ok(guests) => Self {
                 name,
                 problems,
+                warnings,
                 guests,
                 spec,
             },
@@ -61,8 +68,28 @@ impl Policy {
         Self {
             name,
             problems: vec![problem],
+            warnings: Vec::new(),
             guests: vec![GuestPattern::any()],
             spec: PolicySpec::default(),
+        }
+    }
+
+    /// How closely it names `guest`, if it matches.
+    fn specificity(&self, guest: &GuestId) -> Option<Specificity> {
+        let patterns = self.guests.iter();
+        patterns.filter_map(|pattern| pattern.matches(guest)).max()
+    }
+
+    pub fn covers_all(&self) -> bool {
+        self.guests.contains(&GuestPattern::any())
+    }
+
+    /// What follows from its problems, if it has any.
+    pub fn consequence(&self) -> &'static str {
+        if self.guests.is_empty() {
+            "it applies to no guest"
+        } else {
+            "its guests' VMs are not restarted"
         }
     }
 
@@ -70,6 +97,15 @@ impl Policy {
         let mut grants = self.spec.allow_vms_from.iter().flatten();
         grants.any(|grant| grant.infra.as_deref() == Some(infra.as_str()))
     }
+}
+
+/// The policies that match `guest`, the one that counts most first. Of two that are equally
+/// specific, that is the one whose name sorts first.
+fn matching<'a>(policies: &'a [Policy], guest: &GuestId) -> Vec<(Specificity, &'a Policy)> {
+    let with_specificity = |policy: &'a Policy| Some((policy.specificity(guest)?, policy));
+    let mut matching: Vec<_> = policies.iter().filter_map(with_specificity).collect();
+    matching.sort_by(|(a, first), (b, second)| b.cmp(a).then(first.name.cmp(&second.name)));
+    matching
 }
 
 /// What holds for one guest.
@@ -92,6 +128,8 @@ pub struct Rules {
     pub schedules: Vec<Schedule>,
     pub freezes: Vec<Freeze>,
     grants: Vec<GrantSpec>,
+    /// The names of the matching policies, the one that counts most first.
+    pub policies: Vec<String>,
     /// Names a matching policy that is invalid, and why.
     pub invalid: Option<String>,
 }
@@ -117,30 +155,17 @@ impl Default for Rules {
             schedules: Vec::new(),
             freezes: Vec::new(),
             grants: Vec::new(),
+            policies: Vec::new(),
             invalid: None,
         }
     }
 }
 
 impl Rules {
-    /// Of two policies that are equally specific, the one whose name sorts first wins.
     pub fn resolve(policies: &[Policy], guest: &GuestId) -> Self {
-        let mut matching: Vec<_> = policies
-            .iter()
-            .filter_map(|policy| {
-                Some((
-                    policy
-                        .guests
-                        .iter()
-                        .filter_map(|pattern| pattern.matches(guest))
-                        .max()?,
-                    policy,
-                ))
-            })
-            .collect();
-        matching.sort_by(|(a, first), (b, second)| a.cmp(b).then(second.name.cmp(&first.name)));
         let mut rules = Self::default();
-        for (_, policy) in matching {
+        for (_, policy) in matching(policies, guest).into_iter().rev() {
+            rules.policies.insert(0, policy.name.clone());
             rules.overlay(&policy.spec);
             if !policy.problems.is_empty() {
                 rules.invalid = Some(format!(
@@ -183,11 +208,9 @@ impl Rules {
         self.on_drain_timeout = on_drain_timeout.unwrap_or(self.on_drain_timeout);
         self.fallback = fallback.unwrap_or(self.fallback);
         self.unfenced = unfenced.unwrap_or(self.unfenced);
-        if let Some(grants) = allow_vms_from {
-            self.grants.clone_from(grants);
-        }
-        let schedules = |all: &Vec<_>| all.iter().map(Schedule::parse).collect();
-        let all_freezes = |all: &Vec<_>| all.iter().map(Freeze::parse).collect();
+        let schedules = |all: &Vec<_>| each(all, MOST_SCHEDULES, Schedule::parse);
+        let all_freezes = |all: &Vec<_>| each(all, MOST_FREEZES, Freeze::parse);
+        let grants = |all: &Vec<_>| each(all, MOST_GRANTS, grant);
         let budget = |text: &BudgetText| Budget::parse(&text.0.to_string());
         let per_gib = &mut self.migration_per_gib;
         let problems = [
@@ -218,6 +241,7 @@ impl Rules {
                 schedules,
             ),
             set("freezes", &mut self.freezes, freezes, all_freezes),
+            set("allowVmsFrom", &mut self.grants, allow_vms_from, grants),
         ];
         problems.into_iter().flatten().collect()
     }
@@ -267,6 +291,29 @@ fn set<S, T>(
     Some(format!("{field}: {problem}"))
 }
 
+fn each<S, T>(
+    list: &[S],
+    most: usize,
+    parse: impl Fn(&S) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    if list.len() > most {
+        return Err(format!("it has more than {most} entries"));
+    }
+    list.iter().map(parse).collect()
+}
+
+fn grant(spec: &GrantSpec) -> Result<GrantSpec, String> {
+    match (&spec.infra, &spec.namespace) {
+        (Some(infra), _) if !is_name(infra, ".-") => {
+            Err(format!("{infra:?} is not one infra cluster's name"))
+        }
+        (_, Some(namespace)) if !is_name(namespace, "*-") => Err(format!(
+            "{namespace:?} is not a namespace: write it in lower case, with * for any text"
+        )),
+        _ => Ok(spec.clone()),
+    }
+}
+
 fn span(text: &DurationText) -> Result<SignedDuration, String> {
     parse_duration(&text.0.to_string()).map_err(|error| error.to_string())
 }
@@ -289,18 +336,14 @@ pub enum Budget {
 
 impl Budget {
     fn parse(text: &str) -> Result<Self, String> {
+        let number = |text: &str, most| {
+            let number = text.parse::<usize>().ok()?;
+            // Not `+5` or `05`, which the CRD refuses.
+            ((1..=most).contains(&number) && number.to_string() == text).then_some(number)
+        };
         let budget = match text.strip_suffix('%') {
-            Some(share) => share
-                .trim()
-                .parse()
-                .ok()
-                .filter(|share| (1..=100).contains(share))
-                .map(Self::Percent),
-            None => text
-                .parse()
-                .ok()
-                .filter(|count| *count > 0)
-                .map(Self::Count),
+            Some(share) => number(share.strip_suffix(' ').unwrap_or(share), 100).map(Self::Percent),
+            None => number(text, usize::MAX).map(Self::Count),
         };
         budget.ok_or_else(|| {
             format!("{text:?} is neither a count of 1 or more nor a share from 1% to 100%")

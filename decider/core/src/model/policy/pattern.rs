@@ -22,15 +22,27 @@ impl GuestPattern {
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "*._-/".contains(c);
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "*._-".contains(c);
         match text.parse::<GuestId>() {
-            Ok(GuestId { namespace, name }) if text.chars().all(allowed) => Ok(Self {
-                namespace: namespace.to_string(),
-                name: name.to_string(),
-            }),
+            Ok(GuestId { namespace, name })
+                if is_name(&namespace, "*-") && name.chars().all(allowed) =>
+            {
+                Ok(Self {
+                    namespace: namespace.to_string(),
+                    name: name.to_string(),
+                })
+            }
             _ => Err(format!(
                 "{text:?} is not a pattern: write NAMESPACE/NAME, such as team-a/*"
             )),
+        }
+    }
+
+    /// A guest that it matches.
+    pub fn example(&self) -> GuestId {
+        GuestId {
+            namespace: self.namespace.as_str().into(),
+            name: self.name.as_str().into(),
         }
     }
 
@@ -47,4 +59,10 @@ impl GuestPattern {
             (!namespace.contains('*'), !name.contains('*'), fixed)
         })
     }
+}
+
+/// Whether `text` is made of lower-case letters, digits and `others`.
+pub(super) fn is_name(text: &str, others: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || others.contains(c);
+    !text.is_empty() && text.chars().all(allowed)
 }

@@ -1,12 +1,44 @@
 //! The `spec` of an `EvacuationPolicy`, as the operator wrote it.
 //!
-//! The schemas make the API server refuse what it can check. The doc comments become the CRD's
-//! descriptions.
+//! The schemas make the API server refuse what it can check. They use rules and no `pattern`, whose
+//! refusal would show a regular expression. The doc comments become the CRD's descriptions.
 
 use std::{borrow::Cow, fmt};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// The longest lists that the CRD admits.
+pub(super) const MOST_GUESTS: usize = 1000;
+pub(super) const MOST_SCHEDULES: usize = 50;
+pub(super) const MOST_FREEZES: usize = 200;
+pub(super) const MOST_GRANTS: usize = 200;
+
+const DAY: &str = "(mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|sat(urday)?|sun(day)?)";
+const TIME: &str = "([01]?[0-9]|2[0-3]):[0-5][0-9]";
+
+/// Has the API server refuse, with `hint`, a string or any item of a list that does not fit `regex`.
+fn must_match(regex: &str, hint: &str) -> impl FnMut(&mut Schema) + use<> {
+    let rules = json!([{"rule": format!("self.matches('^({regex})$')"), "message": hint}]);
+    move |schema| {
+        let schema = schema.ensure_object();
+        let text = match schema.get_mut("items").and_then(Value::as_object_mut) {
+            Some(item) => item,
+            None => schema,
+        };
+        // Without a bound, the API server finds the rule too costly. This is a namespace and a name.
+        text.insert("maxLength".to_owned(), json!(320));
+        text.insert("x-kubernetes-validations".to_owned(), rules.clone());
+    }
+}
+
+fn date() -> impl FnMut(&mut Schema) {
+    must_match(
+        "[0-9]{4}-[0-9]{2}-[0-9]{2}([[T ].+)?",
+        "write a date or a time, such as 2026-12-24 or 2026-12-24T18:00",
+    )
+}
 
 /// How guests' nodes are evacuated. Where several policies match a guest, each field comes from the
 /// most specific one that sets it.
@@ -14,10 +46,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct PolicySpec {
     /// NAMESPACE/NAME patterns, in which * stands for any text. Default: ["*/*"].
-    #[schemars(
-        length(min = 1, max = 1000),
-        inner(pattern(r"^[a-z0-9*-]+/[A-Za-z0-9*._-]+$"))
-    )]
+    #[schemars(length(min = 1, max = MOST_GUESTS))]
+    #[schemars(transform = must_match("[a-z0-9*-]+/[A-Za-z0-9*._-]+", "write NAMESPACE/NAME, such as team-a/prod, team-a/* or */*"))]
     pub guests: Option<Vec<String>>,
     /// Act (the default), or Observe: record what would be done and change nothing.
     pub mode: Option<Mode>,
@@ -40,13 +70,13 @@ pub struct PolicySpec {
     /// How long decant.dev/hold on a Node may delay its drain, and the restart after it. Default: 30m.
     pub max_hold: Option<DurationText>,
     /// Drains begin only inside one of these. Default: at any time. Migrations are exempt.
-    #[schemars(length(max = 50))]
+    #[schemars(length(max = MOST_SCHEDULES))]
     pub restart_schedules: Option<Vec<ScheduleSpec>>,
     /// No drain begins inside one of these. Migrations are exempt.
-    #[schemars(length(max = 200))]
+    #[schemars(length(max = MOST_FREEZES))]
     pub freezes: Option<Vec<FreezeSpec>>,
     /// Where these guests' VMs may be, besides their own namespace in the home infra cluster.
-    #[schemars(length(max = 200))]
+    #[schemars(length(max = MOST_GRANTS))]
     pub allow_vms_from: Option<Vec<GrantSpec>>,
 }
 
@@ -73,14 +103,15 @@ pub struct TimeoutsSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ScheduleSpec {
-    /// The days on which it starts, such as Mon or Monday. Default: every day.
-    #[schemars(length(min = 1, max = 7), inner(pattern(r"^(?i)(mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|sat(urday)?|sun(day)?)$")))]
+    /// The days on which it starts, such as Mon, Monday or Mon-Fri. Default: every day.
+    #[schemars(length(min = 1, max = 7))]
+    #[schemars(transform = must_match(&format!("(?i){DAY}( *[–-] *{DAY})?"), "write a list of days or ranges, such as [Sat, Sun] or [Mon-Fri]"))]
     pub days: Option<Vec<String>>,
     /// HH:MM, on a 24-hour clock.
-    #[schemars(pattern(r"^([01]?[0-9]|2[0-3]):[0-5][0-9]$"))]
+    #[schemars(transform = must_match(TIME, "write HH:MM on a 24-hour clock, such as 22:00"))]
     pub start: String,
     /// HH:MM, up to 24:00.
-    #[schemars(pattern(r"^(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)$"))]
+    #[schemars(transform = must_match(&format!("{TIME}|24:00"), "write HH:MM on a 24-hour clock, up to 24:00"))]
     pub end: String,
     /// An IANA name, such as Europe/Berlin. Default: UTC.
     pub time_zone: Option<String>,
@@ -90,11 +121,11 @@ pub struct ScheduleSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FreezeSpec {
-    /// 2026-12-24, 2026-12-24T18:00, or RFC 3339.
-    #[schemars(pattern(r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ].+)?$"))]
+    /// 2026-12-24, 2026-12-24T18:00, 2026-12-24T18:00[Europe/Berlin], or RFC 3339.
+    #[schemars(transform = date())]
     pub from: String,
     /// In the same forms. A date without a time includes that whole day.
-    #[schemars(pattern(r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ].+)?$"))]
+    #[schemars(transform = date())]
     pub to: String,
     /// An IANA name, for times without an offset. Default: UTC.
     pub time_zone: Option<String>,
@@ -107,10 +138,10 @@ pub struct FreezeSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GrantSpec {
     /// The infra cluster's name. Default: the home one.
-    #[schemars(pattern(r"^[a-z0-9.-]+$"))]
+    #[schemars(transform = must_match("[a-z0-9.-]+", "write one infra cluster's name, in lower case"))]
     pub infra: Option<String>,
     /// The VMs' namespace; * stands for any text. Default: the guest's own.
-    #[schemars(pattern(r"^[a-z0-9*-]+$"))]
+    #[schemars(transform = must_match("[a-z0-9*-]+", "write a namespace in lower case, in which * stands for any text"))]
     pub namespace: Option<String>,
 }
 
