@@ -36,6 +36,17 @@ pub(crate) fn may_uncordon(
     if fault!("cordon-never-lifted") {
         return false;
     }
+    // Cluster API has cordoned it too, and would not do so again.
+    let vms = guest
+        .vms_by_node
+        .get(name)
+        .filter_map(|id| fleet.vm(id)?.machine());
+    let mut machines = vms.chain(owner.and_then(|it| it.spec().machine()));
+    if machines.any(|id| guest.machines.get(&id).is_some_and(|it| it.deleting))
+        && !fault!("uncordon-deleted-machine")
+    {
+        return false;
+    }
     if *ready && *boot_id != cordon.boot_id {
         return true;
     }

@@ -9,17 +9,17 @@ use imbl::OrdMap;
 use jiff::Timestamp;
 
 use crate::{
-    EvacuationId, Settings,
+    Settings, VmId,
     index::retain,
-    record::{Fallback, Record, Spec},
+    record::{Fallback, Record},
 };
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Breaker {
     /// When a migration last succeeded, or an operator resumed.
     reset_at: Option<Timestamp>,
-    /// When each evacuation failed, and in which namespace.
-    failures: OrdMap<EvacuationId, (Timestamp, Arc<str>)>,
+    /// When each VM last gave up. It counts once, however often it has tried.
+    failures: OrdMap<VmId, Timestamp>,
     namespaces: Arc<BTreeSet<Arc<str>>>,
 }
 
@@ -27,34 +27,33 @@ impl Breaker {
     pub fn reset(&mut self, at: Timestamp) {
         if Some(at) > self.reset_at {
             self.reset_at = Some(at);
-            retain(&mut self.failures, |_, (failed_at, _)| *failed_at > at);
-            self.namespaces = Arc::new(self.failures.values().map(|(_, it)| it.clone()).collect());
+            retain(&mut self.failures, |_, failed_at| *failed_at > at);
+            self.namespaces = Arc::new(
+                self.failures
+                    .keys()
+                    .map(|vm| vm.namespace.clone())
+                    .collect(),
+            );
         }
     }
 
-    pub fn note(&mut self, Record { id, spec, status }: &Record) {
-        if let Some(fallback) = status.fallback.as_ref().filter(|it| self.is_new(id, it)) {
+    pub fn note(&mut self, Record { spec, status, .. }: &Record) {
+        if let Some(fallback) = status.fallback.as_ref().filter(|it| self.counts(it)) {
             Arc::make_mut(&mut self.namespaces).insert(spec.vmi.namespace.clone());
-            self.failures
-                .insert(id.clone(), (fallback.at, spec.vmi.namespace.clone()));
+            let at = self.failures.entry(spec.vm()).or_insert(fallback.at);
+            *at = fallback.at.max(*at);
         }
     }
 
-    fn is_new(&self, id: &EvacuationId, fallback: &Fallback) -> bool {
-        fallback.cause.is_failed_migration()
-            && Some(fallback.at) > self.reset_at
-            && !self.failures.contains_key(id)
+    fn counts(&self, fallback: &Fallback) -> bool {
+        fallback.cause.is_failed_migration() && Some(fallback.at) > self.reset_at
     }
 
     /// Whether it is open, counting `asking`'s failure even if that has only just been decided.
-    pub fn is_open(
-        &self,
-        settings: &Settings,
-        asking: Option<(&EvacuationId, &Spec, &Fallback)>,
-    ) -> bool {
-        let new = asking.filter(|(id, _, fallback)| self.is_new(id, fallback));
-        let new_namespace =
-            new.is_some_and(|(_, spec, _)| !self.namespaces.contains(&spec.vmi.namespace));
+    pub fn is_open(&self, settings: &Settings, asking: Option<(&VmId, &Fallback)>) -> bool {
+        let new = asking
+            .filter(|(vm, fallback)| self.counts(fallback) && !self.failures.contains_key(*vm));
+        let new_namespace = new.is_some_and(|(vm, _)| !self.namespaces.contains(&vm.namespace));
         self.failures.len() + usize::from(new.is_some()) >= settings.breaker_failures
             && self.namespaces.len() + usize::from(new_namespace) >= settings.breaker_namespaces
     }

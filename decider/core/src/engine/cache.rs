@@ -226,7 +226,10 @@ impl RecordCache {
         let Some(entry) = self.entries.get(id) else {
             return false;
         };
-        let keep = entry.replaces() && self.replacing.has(&entry.spec().guest);
+        let claims = entry
+            .versions()
+            .any(|it| it.record.replacement().is_some_and(|it| it.by.is_some()));
+        let keep = claims && self.replacing.has(&entry.spec().guest);
         self.kept.set(&entry.spec().guest, id, keep);
         keep
     }

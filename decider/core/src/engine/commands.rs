@@ -38,13 +38,19 @@ impl Core {
         if self.cache.of_vm(id).any(is_left_alone) {
             return None;
         }
-        let asked = self.cache.of_vm(id).filter_map(|entry| {
-            Some((Self::agreed(entry, |it| self.desired(it, clock).vm)?, entry))
-        });
-        let asked = asked.max_by_key(|(intent, entry)| (urgency(intent), entry.spec().attempt));
+        let asks = |it: &Evacuation| {
+            let Desired { vm, needs_room, .. } = self.desired(it, clock);
+            Some((vm?, needs_room, it.record.status.migration.clone()))
+        };
+        let asked = self
+            .cache
+            .of_vm(id)
+            .filter_map(|entry| Some((Self::agreed(entry, asks)?, entry)));
+        let asked =
+            asked.max_by_key(|((intent, ..), entry)| (urgency(intent), entry.spec().attempt));
         let can_wait = asked
             .as_ref()
-            .is_none_or(|(intent, _)| urgency(intent) < urgency(&VmIntent::Withdraw));
+            .is_none_or(|((intent, ..), _)| urgency(intent) < urgency(&VmIntent::Withdraw));
         let (evacuation, command) = match (
             can_wait
                 .then(|| cleanup::stray_migration(self, id, vm))
@@ -52,14 +58,14 @@ impl Core {
             asked,
         ) {
             (Some(withdrawal), _) => (None, withdrawal),
-            (None, Some((intent, entry))) => {
+            (None, Some(((intent, needs_room, migration), entry))) => {
                 let record = &entry.base.record;
                 let command = VmCommand {
                     intent,
                     vmi: record.spec.vmi.uid.clone(),
                     host: record.spec.host.clone(),
-                    migration: record.status.migration.clone(),
-                    needs_room: false,
+                    migration,
+                    needs_room,
                 };
                 (Some(record.id.clone()), command)
             }

@@ -99,7 +99,15 @@ impl Core {
                 }
             }
             Input::Machine(id, machine) => {
+                let removed = machine.is_none();
                 for guest in self.fleet.set_machine(&id, machine) {
+                    if removed {
+                        // Its node was kept cordoned while it was being deleted.
+                        self.touch_nodes(
+                            &guest,
+                            self.fleet.guests[&guest].counts.signed_nodes.clone(),
+                        );
+                    }
                     self.touch_guest(&guest);
                 }
                 self.dirty
@@ -133,7 +141,14 @@ impl Core {
         id: &EvacuationId,
         mut order: Order,
     ) -> Result<OrderKind, OrderRefused> {
-        let evacuation = self.cache.get(id).ok_or(OrderRefused::Unknown)?.latest();
+        let entry = self.cache.get(id).ok_or(OrderRefused::Unknown)?;
+        let evacuation = entry.latest();
+        let mut earlier = evacuation.record.status.orders.iter().chain(&entry.orders);
+        if let Some(first) =
+            earlier.find(|it| order.repeats(it) && !fault!("repeated-order-counts"))
+        {
+            return Ok(first.action);
+        }
         let clock = Clock::new(order.at);
         let action = evacuation.accept(order.action, &self.context(&evacuation.record, &clock))?;
         if evacuation.record.status.ordered(action).is_none() {

@@ -33,6 +33,9 @@ pub(super) struct Lines {
     /// What all in a guest's lines must learn of, as they last learnt it: whether nodes that others
     /// took down fill the budget, and which hosts have a pinned holder.
     shared: OrdMap<GuestId, (bool, BTreeSet<HostId>)>,
+    /// What the holders must learn of, while a gate before their deletes could be shut: how many
+    /// nodes others and we have taken down, the limit, and how many hosts have a pinned holder.
+    strain: OrdMap<GuestId, [usize; 4]>,
 }
 
 impl Lines {
@@ -43,6 +46,7 @@ impl Lines {
     pub fn forget_guest(&mut self, guest: &GuestId) {
         self.budgets.remove(guest);
         self.shared.remove(guest);
+        self.strain.remove(guest);
     }
 
     pub fn budget(
@@ -80,7 +84,7 @@ impl Core {
             let Some((line, place)) = stand else { continue };
             let at_head = !self.lines.is_far_back(&line, &place);
             self.lines.places.set(&line, &place, present);
-            if line.1 != Interest::Any && at_head {
+            if Interest::LINES.contains(&line.1) && at_head {
                 // One has moved up into the head, or has been pushed out of it.
                 let moved = self
                     .lines
@@ -103,6 +107,25 @@ impl Core {
             if self.lines.shared.insert(guest.clone(), shared.clone()) != Some(shared) {
                 woken = usize::MAX;
             }
+        }
+        let holders = (guest.clone(), Interest::Holder);
+        let mut strain = None;
+        if self.lines.places.has(&holders) {
+            let it = self.budget(guest);
+            let strained = it.others_down > 0 || it.held.vms.len() > it.limit;
+            strain = strained.then(|| {
+                [
+                    it.others_down,
+                    it.taken_down.vms.len(),
+                    it.limit,
+                    it.pinned_to.len(),
+                ]
+            });
+        }
+        if put(&mut self.lines.strain, guest, strain) != strain {
+            self.dirty
+                .vms
+                .extend(self.lines.places.get(&holders).map(|(_, vm, _)| vm.clone()));
         }
         let places = &self.lines.places;
         let heads = lines.iter().flat_map(|line| places.get(line).take(woken));

@@ -26,6 +26,10 @@ impl Core {
         if stands_for_drain && self.fleet.machine_is_in_view(spec.machine().as_ref()) {
             let mut record = Record::open(spec, now);
             record.status.needs_cordon = vmi.descheduled || self.fleet.found_marks.contains(id);
+            let earlier = self.cache.of_vm(id).max_by_key(|it| it.spec().attempt);
+            earlier
+                .iter()
+                .for_each(|it| record.carry_on_from(&it.latest().record));
             self.set_entry(&record.id.clone(), Some(Entry::new(record, false)));
         }
     }

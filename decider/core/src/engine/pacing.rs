@@ -9,14 +9,24 @@ use jiff::Timestamp;
 
 use crate::{
     GuestId, HostName, VmId,
-    index::{Index, retain},
+    index::{Index, put, retain},
     view::MigrationLimits,
 };
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Slot {
+    pub host: HostName,
+    /// It has a target pod, which is what KubeVirt itself counts.
+    pub running: bool,
+    /// Ours has the deadline of its record. Someone else's is given as long as ours would be.
+    pub window_ends: Timestamp,
+    pub ours: bool,
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pacing {
     /// VMs with an unfinished migration, whoever's, or with one that we have decided on.
-    busy: OrdMap<VmId, HostName>,
+    busy: OrdMap<VmId, Slot>,
     busy_by_host: Index<HostName, VmId>,
     freed_at: Option<Timestamp>,
     freed_at_by_host: OrdMap<HostName, Timestamp>,
@@ -25,21 +35,48 @@ pub(crate) struct Pacing {
 }
 
 impl Pacing {
-    /// Notes which host's slot `vm` holds, and returns whether that frees one.
-    pub fn set(&mut self, vm: &VmId, host: Option<HostName>, now: Timestamp) -> bool {
-        if self.busy.get(vm) == host.as_ref() {
-            return false;
+    /// Notes which slot `vm` holds, and returns whether that may concern other VMs.
+    pub(super) fn set(&mut self, vm: &VmId, mut new: Option<Slot>, now: Timestamp) -> bool {
+        let place = |slot: &Slot| (slot.host.clone(), slot.running, slot.ours);
+        let old = self.busy.get(vm).cloned();
+        let moved = old.as_ref().map(place) != new.as_ref().map(place);
+        if let (Some(old), Some(new), false) = (&old, &mut new, moved)
+            && !new.ours
+        {
+            new.window_ends = old.window_ends;
         }
-        let old = self.busy.remove(vm);
-        if let Some(old) = &old {
-            self.busy_by_host.set(old, vm, false);
-            self.note_freed(old, now);
+        if let Some(old) = old.filter(|old| new.as_ref().is_none_or(|new| new.host != old.host)) {
+            self.busy_by_host.set(&old.host, vm, false);
+            self.note_freed(&old.host, now);
         }
-        if let Some(host) = host {
-            self.busy_by_host.set(&host, vm, true);
-            self.busy.insert(vm.clone(), host);
-        }
-        old.is_some()
+        new.iter()
+            .for_each(|new| self.busy_by_host.set(&new.host, vm, true));
+        put(&mut self.busy, vm, new);
+        moved
+    }
+
+    /// The VMs whose VMIMs of ours have no slot of KubeVirt's yet.
+    pub fn pending(&self) -> impl Iterator<Item = &VmId> {
+        self.busy
+            .iter()
+            .filter(|(_, it)| it.ours && !it.running)
+            .map(|(vm, _)| vm)
+    }
+
+    pub fn others_fill(
+        &self,
+        vm: &VmId,
+        host: &HostName,
+        limits: MigrationLimits,
+        now: Timestamp,
+    ) -> bool {
+        let others = self
+            .busy
+            .iter()
+            .filter(|(id, it)| *id != vm && it.running && it.window_ends > now);
+        let hosts: Vec<_> = others.map(|(_, it)| &it.host).collect();
+        hosts.len() >= limits.per_cluster
+            || hosts.iter().filter(|it| **it == host).count() >= limits.per_host
     }
 
     pub fn note_freed(&mut self, host: &HostName, at: Timestamp) {
@@ -57,12 +94,26 @@ impl Pacing {
     }
 
     /// When the line that a VM on `host` stands in last moved.
-    pub fn moved_at(&self, host: &HostName, limits: MigrationLimits) -> Option<Timestamp> {
-        if self.host_is_full(host, limits) {
+    pub fn moved_at(
+        &self,
+        host: &HostName,
+        limits: MigrationLimits,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let by_host = self.host_is_full(host, limits);
+        let freed_at = if by_host {
             self.freed_at_by_host.get(host).copied()
         } else {
             self.freed_at
-        }
+        };
+        let slots = self
+            .busy
+            .values()
+            .filter(|it| (!by_host || it.host == *host) && !fault!("long-migration-stalls"));
+        slots
+            .map(|it| it.window_ends.min(now))
+            .chain(freed_at)
+            .max()
     }
 
     pub fn retain(&mut self, host: impl Fn(&HostName) -> bool, guest: impl Fn(&GuestId) -> bool) {

@@ -85,16 +85,25 @@ impl Peers for Core {
         let state = self.infras.get(&cx.spec.infra);
         state.is_some_and(|it| {
             it.breaker
-                .is_open(&self.settings, Some((cx.id, cx.spec, fallback)))
+                .is_open(&self.settings, Some((&cx.vm_id, fallback)))
         })
     }
 
-    fn line_moved_at(&self, host: &HostId) -> Option<Timestamp> {
+    fn line_moved_at(&self, host: &HostId, now: Timestamp) -> Option<Timestamp> {
         let limits = self.fleet.infras.get(&host.infra)?.limits;
         self.infras
             .get(&host.infra)?
             .pacing
-            .moved_at(&host.name, limits)
+            .moved_at(&host.name, limits, now)
+    }
+
+    fn slots_are_full(&self, vm: &VmId, host: &HostId, now: Timestamp) -> bool {
+        let both = self
+            .fleet
+            .infras
+            .get(&host.infra)
+            .zip(self.infras.get(&host.infra));
+        both.is_some_and(|(view, state)| state.pacing.others_fill(vm, &host.name, view.limits, now))
     }
 
     fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration> {

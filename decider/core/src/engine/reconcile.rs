@@ -2,18 +2,22 @@
 
 use std::{collections::BTreeSet, mem, sync::Arc};
 
+use decant_guards::fault;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Core, Output, Timer,
     cache::{Entry, WriteState},
+    pacing::Slot,
 };
 use crate::{
     EvacuationId, InfraName, VmId,
     clock::{Clock, after},
     command::Target,
     evacuation,
+    policy::Rules,
     record::Record,
+    view::{MigrationState, Vm},
 };
 
 /// A change that is only shown to people, such as a drain's progress, waits this long after the
@@ -122,23 +126,55 @@ impl Core {
         }
         self.timers.set(&Timer::Vm(vm.clone()), clock.wake());
 
-        // The VM takes one of KubeVirt's slots if we have decided that it migrates, or anyone has.
-        let decided = self
-            .cache
-            .of_vm(vm)
-            .flat_map(Entry::versions)
-            .filter(|it| it.is_migration());
-        let decided = decided
-            .map(|it| &it.record.spec)
-            .max_by_key(|spec| spec.attempt);
-        let seen = self.fleet.vm(vm).filter(|vm| vm.has_unfinished_migration());
-        let busy = decided
-            .map(|spec| spec.host.clone())
-            .or_else(|| seen?.vmi.as_ref()?.host.clone());
         let queued = self.cache.of_vm(vm).any(|it| it.latest().is_queued());
-        if self.infra_state(&vm.infra).pacing.set(vm, busy, now) || (queued && turn.is_none()) {
+        let slot = self.migration_slot(vm, now);
+        let moved = self.infra_state(&vm.infra).pacing.set(vm, slot, now);
+        if moved {
+            let pending = self.infras[&vm.infra].pacing.pending();
+            self.dirty
+                .vms
+                .extend(pending.filter(|it| *it != vm).cloned());
+        }
+        if moved || (queued && turn.is_none()) {
             self.dirty.queues.insert(vm.infra.clone());
         }
+    }
+
+    /// A VM takes a slot if we have decided that it migrates, or anyone has. KubeVirt does not count
+    /// a migration that a quota or a backup holds up, so neither do we.
+    fn migration_slot(&self, id: &VmId, now: Timestamp) -> Option<Slot> {
+        let vm = self.fleet.vm(id);
+        let unfinished = || vm.into_iter().flat_map(Vm::unfinished_migrations);
+        let running = unfinished().any(|it| it.has_target || it.state == MigrationState::Started);
+        if !running && unfinished().any(|it| it.held_up.is_some()) && !fault!("held-up-takes-slot")
+        {
+            return None;
+        }
+        let decided = self
+            .cache
+            .of_vm(id)
+            .flat_map(Entry::versions)
+            .filter(|it| it.is_migration());
+        if let Some(Record { spec, status, .. }) = decided
+            .map(|it| &it.record)
+            .max_by_key(|it| it.spec.attempt)
+        {
+            let window_ends = status.deadline().unwrap_or(Timestamp::MIN);
+            return Some(Slot {
+                host: spec.host.clone(),
+                running,
+                window_ends,
+                ours: true,
+            });
+        }
+        let vmi = unfinished().next().and(vm?.vmi.as_ref())?;
+        let window_ends = after(now, Rules::default().migration_window(vmi));
+        Some(Slot {
+            host: vmi.host.clone()?,
+            running,
+            window_ends,
+            ours: false,
+        })
     }
 
     fn step(&mut self, entry: &Entry, has_turn: bool, clock: &Clock) {

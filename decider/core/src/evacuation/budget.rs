@@ -1,10 +1,16 @@
-//! A guest's disruption budget and quorum, counted once for all who ask (invariant 7).
+//! A guest's disruption budget, counted once for all who ask (invariant 7).
+//!
+//! It is counted against the nodes that the guest should have. Cluster API and cloud providers delete
+//! the Node of a VM that is down, so going by the Nodes alone a guest would seem whole as it shrank.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::OnceLock,
 };
 
+use decant_guards::fault;
+
+use super::etcd::Etcd;
 use crate::{EvacuationId, HostId, InfraName, NodeName, VmId, model::guest::GuestView};
 
 /// An evacuation that holds one of the guest's slots.
@@ -14,36 +20,70 @@ pub(crate) struct Holder {
     pub vm: VmId,
     pub node: Option<NodeName>,
     pub control_plane: bool,
+    /// Its delete is commanded or done.
+    pub taken_down: bool,
     pub catching_up: bool,
     /// It cannot come back before this host is uncordoned.
     pub pinned_to: Option<HostId>,
 }
 
 impl Holder {
-    /// A cloud provider deletes the Node of a VM that is down. It is still one of the guest's.
-    pub fn node_is_deleted(&self, guest: &GuestView) -> bool {
-        let missing = |name| guest.nodes.get(name).is_none();
-        guest.presence.synced
-            && self.node.as_ref().is_some_and(missing)
-            && guest.node_of(&self.vm).is_none()
+    /// Its Node, unless that has been deleted or was never found.
+    pub fn present_node<'a>(&'a self, guest: &'a GuestView) -> Option<&'a NodeName> {
+        let named = self
+            .node
+            .as_ref()
+            .filter(|name| guest.nodes.get(name).is_some());
+        named.or_else(|| Some(guest.node_of(&self.vm)?.0))
+    }
+}
+
+/// Some of the holders. A VM that is evacuated again before it is back has two, and counts once.
+#[derive(Debug, Default)]
+pub(crate) struct Slots {
+    pub vms: BTreeSet<VmId>,
+    members: BTreeSet<VmId>,
+}
+
+impl<'a> FromIterator<&'a Holder> for Slots {
+    fn from_iter<I: IntoIterator<Item = &'a Holder>>(holders: I) -> Self {
+        let mut slots = Self::default();
+        for holder in holders {
+            slots.vms.insert(holder.vm.clone());
+            slots
+                .members
+                .extend(holder.control_plane.then(|| holder.vm.clone()));
+        }
+        slots
+    }
+}
+
+impl Slots {
+    /// How many other VMs there are, and one of them.
+    pub fn besides(&self, vm: &VmId) -> Option<(usize, VmId)> {
+        let other = self.vms.iter().find(|it| *it != vm)?.clone();
+        Some((self.vms.len() - usize::from(self.vms.contains(vm)), other))
+    }
+
+    pub fn member_besides(&self, vm: &VmId) -> Option<VmId> {
+        self.members.iter().find(|it| *it != vm).cloned()
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct DisruptionBudget {
     pub holders: Vec<Holder>,
-    /// A VM that is evacuated again before it is back has two holders, and counts once.
-    pub vms: BTreeSet<VmId>,
-    nodes: BTreeSet<NodeName>,
+    pub held: Slots,
+    pub taken_down: Slots,
     pub pinned_to: BTreeSet<HostId>,
-    pub member_away: Option<VmId>,
-    pub catching_up: Option<VmId>,
+    pub catching_up: Vec<Holder>,
     pub size: usize,
     pub limit: usize,
-    /// Nodes that are down without Decant's doing.
+    /// Nodes that are down or missing without Decant's doing.
     pub others_down: usize,
     unseen_infras: BTreeSet<InfraName>,
-    control_plane: OnceLock<ControlPlane>,
+    etcd: OnceLock<Etcd>,
+    serving: OnceLock<BTreeMap<String, usize>>,
 }
 
 impl DisruptionBudget {
@@ -53,130 +93,92 @@ impl DisruptionBudget {
         unseen_infras: BTreeSet<InfraName>,
     ) -> Self {
         let counts = &guest.counts;
-        let vms: BTreeSet<_> = holders.iter().map(|it| it.vm.clone()).collect();
-        let node = |it: &Holder| {
-            it.node
-                .clone()
-                .or_else(|| Some(guest.node_of(&it.vm)?.0.clone()))
-        };
-        let nodes: BTreeSet<_> = holders.iter().filter_map(node).collect();
-        let (size, others_down) = if guest.presence.synced {
-            let deleted = holders.iter().filter(|it| it.node_is_deleted(guest));
-            let deleted: BTreeSet<_> = deleted.map(|it| &it.vm).collect();
-            let ours = nodes.iter().filter(|it| counts.down_nodes.contains(*it));
-            (
-                guest.nodes.names().len() + deleted.len(),
-                counts.down_nodes.len() - ours.count(),
-            )
+        let held: Slots = holders.iter().collect();
+        // What is there, how much of that is down by others' doing, and how many holders are not there.
+        let (present, down, absent_holders);
+        let mut missing = 0;
+        if guest.presence.synced {
+            let ours: BTreeMap<_, _> = holders
+                .iter()
+                .filter_map(|it| Some((&it.vm, it.present_node(guest)?)))
+                .collect();
+            let ours_down: BTreeSet<_> = ours
+                .values()
+                .filter(|it| counts.down_nodes.contains(**it))
+                .collect();
+            present = guest.nodes.names().len();
+            down = counts.down_nodes.len() - ours_down.len();
+            absent_holders = held.vms.len() - ours.len();
+            missing = counts.nodeless_vms.len();
         } else {
-            let ours = vms.iter().filter(|it| counts.down_vms.contains(*it));
-            (
-                counts.wanted_vms.len(),
-                counts.down_vms.len() - ours.count(),
-            )
-        };
-        let first = |is: fn(&&Holder) -> bool| holders.iter().find(is).map(|it| it.vm.clone());
+            let ours_in =
+                |vms: &imbl::OrdSet<VmId>| held.vms.iter().filter(|it| vms.contains(*it)).count();
+            present = counts.wanted_vms.len();
+            down = counts.down_vms.len() - ours_in(&counts.down_vms);
+            absent_holders = held.vms.len() - ours_in(&counts.wanted_vms);
+        }
+        let machines = counts
+            .wanted_machines
+            .len()
+            .max(guest.replicas.values().sum());
+        missing = missing
+            .max(machines.saturating_sub(present))
+            .max(absent_holders);
+        if fault!("missing-nodes-not-counted") {
+            missing = absent_holders;
+        }
+        let size = present + missing;
         Self {
+            taken_down: holders.iter().filter(|it| it.taken_down).collect(),
             pinned_to: holders
                 .iter()
                 .filter_map(|it| it.pinned_to.clone())
                 .collect(),
-            member_away: first(|it| it.control_plane),
-            catching_up: first(|it| it.catching_up),
+            catching_up: holders
+                .iter()
+                .filter(|it| it.catching_up)
+                .cloned()
+                .collect(),
             limit: guest.rules.max_unavailable.of(size),
-            control_plane: OnceLock::new(),
+            others_down: down + missing - absent_holders,
+            etcd: OnceLock::new(),
+            serving: OnceLock::new(),
             holders,
-            vms,
-            nodes,
+            held,
             size,
-            others_down,
             unseen_infras,
         }
     }
 
-    /// The same count, had only some of the holders a slot.
-    pub fn with_only(&self, guest: &GuestView, keep: impl Fn(&&Holder) -> bool) -> Self {
-        let holders = self.holders.iter().filter(keep).cloned().collect();
-        Self::count(guest, holders, self.unseen_infras.clone())
-    }
-
     /// `others_down`, leaving out the VM that asks and its node.
-    pub fn others_down_besides(
-        &self,
-        guest: &GuestView,
-        vm: &VmId,
-        node: Option<&NodeName>,
-    ) -> usize {
-        let counted = if guest.presence.synced {
-            node.is_some_and(|it| guest.counts.down_nodes.contains(it) && !self.nodes.contains(it))
-        } else {
-            guest.counts.down_vms.contains(vm)
+    pub fn others_down_besides(&self, guest: &GuestView, vm: &VmId) -> usize {
+        let counts = &guest.counts;
+        let counted = match guest.node_of(vm) {
+            _ if self.held.vms.contains(vm) => false,
+            _ if !guest.presence.synced => counts.down_vms.contains(vm),
+            Some((name, _)) => counts.down_nodes.contains(name),
+            None => counts.nodeless_vms.contains(vm),
         };
-        self.others_down - usize::from(counted)
+        self.others_down.saturating_sub(counted.into())
     }
 
-    pub fn control_plane(&self, guest: &GuestView) -> &ControlPlane {
-        self.control_plane
-            .get_or_init(|| ControlPlane::count(guest, &self.unseen_infras))
+    pub fn etcd(&self, guest: &GuestView) -> &Etcd {
+        self.etcd
+            .get_or_init(|| Etcd::count(guest, &self.unseen_infras))
     }
-}
 
-/// The control plane's members, and whether each is up.
-#[derive(Debug, Default)]
-pub(crate) struct ControlPlane {
-    /// Those that their VMIs' labels name. A tenant's Nodes cannot add to these.
-    labelled: BTreeMap<VmId, bool>,
-    labelled_up: usize,
-    /// Those that only their Nodes' roles name.
-    by_role: BTreeMap<NodeName, bool>,
-    by_role_up: usize,
-}
-
-/// A control plane while one of its members is down.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tally {
-    pub members: usize,
-    pub up: usize,
-}
-
-impl ControlPlane {
-    fn count(guest: &GuestView, unseen_infras: &BTreeSet<InfraName>) -> Self {
-        let mut it = Self::default();
-        for name in &guest.counts.control_plane_nodes {
-            let ready = guest.nodes.get(name).is_some_and(|node| node.ready);
-            it.by_role
-                .insert(name.clone(), ready && !guest.has_down_vm(name));
-        }
-        for id in &guest.counts.control_plane_vms {
-            let node = guest.node_of(id);
-            let runs = guest.members[id].vm.is_up() && !unseen_infras.contains(&id.infra);
-            it.labelled
-                .insert(id.clone(), runs && node.is_some_and(|(_, node)| node.ready));
-            if let Some((name, _)) = node {
-                it.by_role.remove(name);
+    /// How many Machines of a pool have a running VM and, where that can be seen, a Ready node.
+    pub fn serving_in(&self, guest: &GuestView, pool: &str) -> usize {
+        let serving = self.serving.get_or_init(|| {
+            let mut serving = BTreeMap::new();
+            let is_ready =
+                |vm| !guest.presence.synced || guest.node_of(vm).is_some_and(|(_, it)| it.ready);
+            for (pool, (_, id)) in guest.pools.iter() {
+                *serving.entry(pool.clone()).or_default() +=
+                    usize::from(guest.vm_up_for(id).is_some_and(is_ready));
             }
-        }
-        it.labelled_up = it.labelled.values().filter(|up| **up).count();
-        it.by_role_up = it.by_role.values().filter(|up| **up).count();
-        it
-    }
-
-    /// By the VMIs' labels alone, without `vm`.
-    pub fn labelled_without(&self, vm: &VmId) -> Tally {
-        let own = self.labelled.get(vm);
-        Tally {
-            members: self.labelled.len() + usize::from(own.is_none()),
-            up: self.labelled_up - usize::from(own == Some(&true)),
-        }
-    }
-
-    /// By labels and roles, without `vm` and its node.
-    pub fn without(&self, vm: &VmId, node: Option<&NodeName>) -> Tally {
-        let labelled = self.labelled_without(vm);
-        let own = node.and_then(|name| self.by_role.get(name));
-        Tally {
-            members: labelled.members + self.by_role.len() - usize::from(own.is_some()),
-            up: labelled.up + self.by_role_up - usize::from(own == Some(&true)),
-        }
+            serving
+        });
+        serving.get(pool).copied().unwrap_or(0)
     }
 }

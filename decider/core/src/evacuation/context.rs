@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     budget::DisruptionBudget,
+    etcd::{Quorum, Tally},
     record::{Fallback, Method, NodeRef, Order, Spec},
     state::Facts,
 };
@@ -16,8 +17,8 @@ use crate::{
     command::{Action, Issued, Target, VmIntent},
     machine::{Fence, Machine, MachineId},
     model::guest::GuestView,
-    policy::{FallbackMode, Mode, OnDrainTimeout, Rules},
-    view::{Migration, Node, Presence, Report, Vm, Vmi},
+    policy::{FallbackMode, Mode, OnDrainTimeout, OnNoRoom, Rules},
+    view::{AddressOnRestart, Migration, Node, Presence, Report, Vm, Vmi},
 };
 
 pub(crate) struct Context<'a> {
@@ -56,8 +57,11 @@ pub(crate) trait Peers {
     fn is_claimed(&self, machine: &MachineId, by_other_than: &EvacuationId) -> bool;
     /// Whether the circuit breaker is open, counting this failure even if it is not stored yet.
     fn breaker_stops(&self, cx: &Context, fallback: &Fallback) -> bool;
-    /// When a migration slot that a VM on this host could use was last freed.
-    fn line_moved_at(&self, host: &HostId) -> Option<Timestamp>;
+    /// When the line for this host's migration slots last moved. It is moving now while a slot
+    /// holds a migration that is inside its window.
+    fn line_moved_at(&self, host: &HostId, now: Timestamp) -> Option<Timestamp>;
+    /// Other VMs' migrations, inside their windows, fill the slots that this VM could use.
+    fn slots_are_full(&self, vm: &VmId, host: &HostId, now: Timestamp) -> bool;
     /// An unfinished VMIM of ours that no stored record names, or that one followed and gave up on.
     fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration>;
     fn unseen_infra_since(&self, rules: &Rules) -> Option<Timestamp>;
@@ -72,6 +76,9 @@ pub(crate) enum Interest {
     Any,
     LineOfServingNodes,
     LineOfUnseenNodes,
+    LineOfCordonedNodes,
+    /// It holds a slot, and is woken only while the budget is exceeded or others use it.
+    Holder,
 }
 
 /// How much of the guest can be seen. One that is away is never taken for an empty one.
@@ -115,7 +122,7 @@ impl Running<'_> {
         NodeRef {
             name: name.clone(),
             boot_id: node.boot_id.clone(),
-            control_plane: self.vm.control_plane || node.control_plane,
+            control_plane: self.vm.control_plane || node.control_plane || node.etcd,
             address_matched: node.shares_address(self.vmi),
         }
     }
@@ -188,21 +195,65 @@ impl<'a> Context<'a> {
             .filter(|machine| self.granted && machine.guest == self.spec.guest)
     }
 
+    /// The guest's budget, whose changes then wake this evacuation.
+    pub fn budget(&self, interest: Interest) -> Arc<DisruptionBudget> {
+        self.interest.update(|earlier| earlier.or(Some(interest)));
+        self.peers.budget(&self.spec.guest)
+    }
+
+    /// It is of the control plane, by its labels, its Machine or its Node's roles.
+    pub fn is_member(&self, vm: &Vm) -> bool {
+        let node = self.guest.node_of(&self.vm_id);
+        vm.control_plane
+            || self.machine().is_some_and(|it| it.control_plane)
+            || node.is_some_and(|(_, it)| it.control_plane || it.etcd)
+    }
+
+    /// What is left of etcd without this VM. `None` if it holds no etcd.
+    pub fn quorum(&self, vm: &Vm) -> Option<Quorum> {
+        let budget = self.is_member(vm).then(|| self.budget(Interest::Any))?;
+        budget.etcd(self.guest).without(&self.vm_id)
+    }
+
     /// How the node would be brought back.
     pub fn method(&self, vm: &Vm) -> Method {
+        // A Machine that is being deleted has its successor already, which we could not tell apart.
+        let machine = self
+            .machine()
+            .filter(|it| it.pool.is_some() && !it.paused && !it.deleting);
+        let Some(machine) = machine else {
+            return Method::Restart;
+        };
+        let quorum = self.quorum(vm).map(|it| it.all);
+        // kubeadm writes a member's address into the manifests of etcd and the API server.
+        let loses_address = machine.kubeadm
+            && vm
+                .preflight
+                .as_ref()
+                .is_some_and(|it| it.address == AddressOnRestart::Changes)
+            && quorum.is_some_and(Tally::is_majority);
         let wanted = match self.rules.fallback {
-            FallbackMode::Auto => vm.needs_new_machine(),
+            FallbackMode::Auto => vm.needs_new_machine() || loses_address,
             FallbackMode::Restart => false,
             FallbackMode::Replace => true,
         };
-        // A Machine that is being deleted has its successor already, which we could not tell apart.
-        let possible = self
-            .machine()
-            .is_some_and(|it| it.pool.is_some() && !it.paused && !it.deleting);
-        if wanted && possible {
+        // The last member's successor would have nothing to join.
+        let is_last = quorum.is_some_and(|it| it.members == 1) && !fault!("replace-last-member");
+        if wanted && !is_last {
             Method::Replace
         } else {
             Method::Restart
+        }
+    }
+
+    /// Why the VM can come back only on its own host, if that is so.
+    pub fn pinned(&self, vm: &Vm) -> Option<String> {
+        let pinned = vm.preflight.as_ref().and_then(|it| it.pinned.clone());
+        match (pinned, self.rules.on_no_room) {
+            (None, OnNoRoom::StopInPlace) => {
+                Some(format!("no other host has room: {}", vm.lack_of_room()?))
+            }
+            (pinned, OnNoRoom::StopInPlace | OnNoRoom::Wait) => pinned,
         }
     }
 
@@ -236,5 +287,9 @@ impl<'a> Context<'a> {
 }
 
 impl Interest {
-    pub const LINES: [Self; 2] = [Self::LineOfServingNodes, Self::LineOfUnseenNodes];
+    pub const LINES: [Self; 3] = [
+        Self::LineOfServingNodes,
+        Self::LineOfUnseenNodes,
+        Self::LineOfCordonedNodes,
+    ];
 }

@@ -10,6 +10,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Desired {
     pub vm: Option<VmIntent>,
+    /// The actuator must find room for the VM before it deletes or confirms.
+    pub needs_room: bool,
     /// How the node is to be kept cordoned. A cordon that no record asks for is lifted.
     pub node: Option<NodeIntent>,
     pub notice: Option<String>,
@@ -48,4 +50,13 @@ pub(super) fn notice(facts: &Facts, when: &str) -> Option<String> {
     Some(format!(
         "The machine that hosts this node is being emptied, and the node's VM {why}. {when}"
     ))
+}
+
+/// For a VM that has gone back to migrating after its tenant was told of a restart.
+pub(super) fn notice_while_migrating(facts: &Facts) -> Option<String> {
+    facts.tenant.announced_at?;
+    notice(
+        facts,
+        "That is being tried again, and the node is drained if it fails.",
+    )
 }

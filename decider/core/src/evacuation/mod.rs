@@ -6,6 +6,7 @@
 pub(crate) mod budget;
 pub(crate) mod context;
 pub(crate) mod desired;
+mod etcd;
 mod gates;
 pub(crate) mod orders;
 mod phases;
@@ -13,6 +14,7 @@ pub mod record;
 mod state;
 mod stored;
 mod wait;
+mod window;
 
 use decant_guards::fault;
 
@@ -26,7 +28,11 @@ use self::{
     wait::Wait,
 };
 use crate::{
-    NodeName, clock::after, command::NodeIntent, machine::MachineCommand, model::fleet::Fleet,
+    NodeName,
+    clock::after,
+    command::NodeIntent,
+    machine::{Machine, MachineCommand},
+    model::fleet::Fleet,
 };
 
 /// One version of a record, read.
@@ -80,6 +86,7 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
             Next::Become(next) => stage = next,
             Next::Enter(next, wait) => {
                 stage = next;
+                facts.window_extended = false;
                 stored::write(&facts, &stage, status);
                 status.phase_since = now;
                 say(status, wait, false);
@@ -121,6 +128,15 @@ impl Evacuation {
             {
                 return Some(MachineCommand::SkipRemediation);
             }
+            if machine.deleting
+                && !machine.skips_drain
+                && self.hurries(machine, cx)
+                && !fault!("cluster-api-drains-again")
+            {
+                return Some(MachineCommand::Delete {
+                    uid: machine.uid.clone(),
+                });
+            }
             let inherited = facts.inherited.taken_over && machine.eviction.is_some();
             desired
                 .machine
@@ -131,21 +147,42 @@ impl Evacuation {
     }
 
     fn deletes_machine(&self) -> bool {
-        let calling_off = matches!(&self.stage, Stage::Deleting(it) if it.calling_off);
-        self.record.replacement().is_some() && !calling_off
+        let stays = matches!(&self.stage, Stage::Deleting(it) if it.calling_off || it.held);
+        self.stage.takedown().is_some_and(|it| it.replacing) && !stays
+    }
+
+    /// Cluster API drains a deleted Machine again, without a limit. That is skipped where the delete
+    /// is ours, or an operator has forced the VM off its host.
+    fn hurries(&self, machine: &Machine, cx: &Context) -> bool {
+        let ours = self.stage.takedown().is_some_and(|it| {
+            it.replacing
+                && it
+                    .machine
+                    .as_ref()
+                    .is_some_and(|it| it.machine_uid == machine.uid)
+        });
+        ours || (self.facts.orders.forced
+            && self.record.is_active()
+            && cx.running().is_some()
+            && cx.observed().is_none())
     }
 
     pub fn node(&self) -> Option<&NodeName> {
         self.facts.node.as_ref().map(|node| &node.name)
     }
 
+    /// It would take a migration slot if it were given one.
     pub fn is_queued(&self) -> bool {
-        matches!(self.stage, Stage::Queued(_)) && !self.record.is_newer()
+        let ready = matches!(&self.stage, Stage::Queued(it) if it.retry_at.is_none() && it.deadline.is_some());
+        ready && !self.record.is_newer()
     }
 
     /// It counts against KubeVirt's limits on migrations.
     pub fn is_migration(&self) -> bool {
-        self.record.status.phase.is_migration()
+        matches!(
+            self.stage,
+            Stage::Submitted(_) | Stage::Migrating(_) | Stage::Drained(_)
+        )
     }
 
     pub fn may_migrate(&self) -> bool {
@@ -158,7 +195,9 @@ impl Evacuation {
 
     pub fn gave_up_on_migration(&self, name: &str) -> bool {
         let follows = match &self.stage {
-            Stage::Queued(_) | Stage::Submitted(_) | Stage::Migrating(_) => true,
+            Stage::Queued(_) | Stage::Submitted(_) | Stage::Migrating(_) | Stage::Drained(_) => {
+                true
+            }
             Stage::Ended(ended) => ended.phase == Phase::Migrated,
             Stage::Undecided
             | Stage::Waiting(_)
@@ -204,7 +243,15 @@ impl Evacuation {
                 .as_ref()
                 .is_some_and(|node| node.control_plane)
                 || self.stage.takedown().is_some_and(|it| it.control_plane)
-                || vm.is_some_and(|vm| vm.control_plane),
+                || vm.is_some_and(|vm| vm.control_plane)
+                || spec
+                    .machine()
+                    .and_then(|id| fleet.machine(&id))
+                    .is_some_and(|it| it.control_plane),
+            taken_down: match &self.stage {
+                Stage::Deleting(it) => !it.held,
+                _ => returning.is_some() || self.record.is_newer(),
+            },
             catching_up: returning.is_some_and(|it| it.catching_up),
             pinned_to: stuck.then(|| spec.host()),
         }

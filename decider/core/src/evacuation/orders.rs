@@ -41,7 +41,7 @@ impl Evacuation {
         let vmi = cx.running().map(|it| it.vmi).filter(|vmi| !vmi.terminating);
         let takedown = self.stage.takedown();
         let deleted = takedown.is_some() && vmi.is_none();
-        let replacing = takedown.is_some_and(|it| it.replacement.is_some());
+        let replacing = takedown.is_some_and(|it| it.replacing);
         Err(match (order, &self.stage) {
             (_, Stage::Ended(ended)) => OrderRefused::Ended(ended.phase),
             _ if self.record.is_newer() => OrderRefused::NewerRelease,
@@ -55,7 +55,9 @@ impl Evacuation {
             _ if cx.observed().is_some() => OrderRefused::OnlyObserved,
             _ if vmi.is_some_and(|vmi| vmi.post_copy) => OrderRefused::PostCopy,
             (OrderKind::Force, _) if self.facts.fallback.is_none() => OrderRefused::StillMigrating,
-            (OrderKind::Force, Stage::Draining(_)) => return Ok(OrderKind::ForceWithoutDrain),
+            (OrderKind::Force, Stage::Draining(_) | Stage::Drained(_)) => {
+                return Ok(OrderKind::ForceWithoutDrain);
+            }
             (OrderKind::Force | OrderKind::ForceWithoutDrain, _) => return Ok(order),
         })
     }

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 
 use super::record::{
-    DrainProgress, Fallback, FallbackCause, InheritedCordon, LeftMark, NodeRef, Order, Phase,
-    Replacement,
+    Attempts, DrainProgress, Fallback, FallbackCause, InheritedCordon, LeftMark, NodeRef, Order,
+    Phase, Replacement,
 };
 
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub(crate) enum Stage {
     Migrating(Migrating),
     Waiting(Waiting),
     Draining(Draining),
+    Drained(Drained),
     Deleting(Deleting),
     Returning(Returning),
     Ended(Ended),
@@ -24,12 +25,14 @@ pub(crate) enum Stage {
 /// In line for one of KubeVirt's migration slots.
 #[derive(Clone, Debug)]
 pub(crate) struct Queued {
+    pub retry_at: Option<Timestamp>,
     pub deadline: Option<Timestamp>,
 }
 
 /// Our VMIM is to exist, and has not started.
 #[derive(Clone, Debug)]
 pub(crate) struct Submitted {
+    pub behind_others: bool,
     /// `None` if the stored one is missing or unreadable.
     pub deadline: Option<Timestamp>,
 }
@@ -47,7 +50,6 @@ pub(crate) struct Waiting {
     /// When the present wait ends. It is only shown: each gate goes by its own stored start.
     pub until: Option<Timestamp>,
     pub forecast: Forecast,
-    pub stalled_since: Option<Timestamp>,
 }
 
 /// The times that the tenant is told.
@@ -62,6 +64,16 @@ pub(crate) struct Forecast {
 pub(crate) struct Draining {
     pub since: Timestamp,
     pub deadline: Option<Timestamp>,
+    pub drained_at: Option<Timestamp>,
+    /// A gate was shut when the window ended.
+    pub held: bool,
+}
+
+/// The node is drained and keeps its slot, and the VM has one more try at migrating.
+#[derive(Clone, Debug)]
+pub(crate) enum Drained {
+    Submitted(Submitted),
+    Migrating(Migrating),
 }
 
 /// The delete is commanded, and the VM has not been seen to come back.
@@ -69,6 +81,8 @@ pub(crate) struct Draining {
 pub(crate) struct Deleting {
     pub takedown: Takedown,
     pub calling_off: bool,
+    /// A gate has shut since the delete was decided.
+    pub held: bool,
     /// What the record last said of the delete.
     pub said: Option<String>,
 }
@@ -87,8 +101,11 @@ pub(crate) struct Returning {
 /// What holds from the decision to delete until the node is back.
 #[derive(Clone, Debug)]
 pub(crate) struct Takedown {
-    /// `None` for a restart.
-    pub replacement: Option<Replacement>,
+    /// The Machine is deleted, not the VMI.
+    pub replacing: bool,
+    /// `None` if the VM has no Machine that anything would replace.
+    pub machine: Option<Replacement>,
+    pub nodes_before: u32,
     pub control_plane: bool,
     /// The end of the return window.
     pub deadline: Option<Timestamp>,
@@ -109,6 +126,8 @@ pub(crate) struct Facts {
     pub migration: Option<String>,
     pub followed: Option<String>,
     pub fallback: Option<Fallback>,
+    pub attempts: Attempts,
+    pub window_extended: bool,
     pub node: Option<NodeRef>,
     pub tenant: TenantClocks,
     pub drain: Option<DrainProgress>,
@@ -118,11 +137,14 @@ pub(crate) struct Facts {
     pub orders: Orders,
 }
 
-/// When the tenant was told of the drain, and when it first held it back.
+/// The clocks of the waits that a tenant is given, or can bring about.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TenantClocks {
     pub announced_at: Option<Timestamp>,
     pub held_since: Option<Timestamp>,
+    pub stalled_since: Option<Timestamp>,
+    pub notice_given: u32,
+    pub hold_given: u32,
 }
 
 /// What CAPK had done about this eviction before Decant took it over.

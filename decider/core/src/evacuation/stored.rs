@@ -1,9 +1,9 @@
 //! The typed state to and from the flat `status` of the CRD.
 //!
-//! A stage writes only its own fields. Those of earlier stages stay in the record, for people.
+//! A record that has ended keeps what its last stage had stored of the restart, for people.
 
 use super::{
-    record::{Deadline, Method, OrderKind, Phase, Reason, Restart, Status},
+    record::{Deadline, LastMigration, Method, OrderKind, Phase, Reason, Restart, Status},
     state::*,
 };
 
@@ -15,10 +15,15 @@ pub(super) fn read(status: &Status) -> (Facts, Stage) {
         migration: status.migration.clone(),
         followed: status.followed.clone(),
         fallback: status.fallback.clone(),
+        attempts: status.attempts,
+        window_extended: status.window_extended,
         node: status.node.clone(),
         tenant: TenantClocks {
             announced_at: status.announced_at,
             held_since: status.held_since,
+            stalled_since: status.stalled_since,
+            notice_given: status.notice_given,
+            hold_given: status.hold_given,
         },
         drain: status.drain.clone(),
         pinned: status.pinned,
@@ -39,24 +44,43 @@ pub(super) fn read(status: &Status) -> (Facts, Stage) {
 }
 
 fn read_stage(status: &Status) -> Stage {
+    let Status {
+        behind_others,
+        retry_at,
+        drained_at,
+        earliest_start,
+        restart_by,
+        ..
+    } = *status;
     let deadline = status.deadline();
+    let submitted = Submitted {
+        behind_others,
+        deadline,
+    };
     match status.phase {
-        Phase::Queued => Stage::Queued(Queued { deadline }),
-        Phase::Submitted => Stage::Submitted(Submitted { deadline }),
+        Phase::Queued => Stage::Queued(Queued { retry_at, deadline }),
+        Phase::Submitted => Stage::Submitted(submitted),
         Phase::Migrating => Stage::Migrating(Migrating { deadline }),
         Phase::Waiting if status.fallback.is_none() => Stage::Undecided,
         Phase::Waiting => Stage::Waiting(Waiting {
             until: deadline,
             forecast: Forecast {
-                earliest_start: status.earliest_start,
-                restart_by: status.restart_by,
+                earliest_start,
+                restart_by,
             },
-            stalled_since: status.stalled_since,
         }),
-        Phase::Draining => Stage::Draining(Draining {
-            since: status.phase_since,
-            deadline,
-        }),
+        Phase::Draining => match status.last_migration {
+            None => Stage::Draining(Draining {
+                since: status.phase_since,
+                deadline,
+                drained_at,
+                held: status.delete_held,
+            }),
+            Some(LastMigration::Submitted) => Stage::Drained(Drained::Submitted(submitted)),
+            Some(LastMigration::Started) => {
+                Stage::Drained(Drained::Migrating(Migrating { deadline }))
+            }
+        },
         Phase::Restarting => read_restart(status),
         phase @ (Phase::Migrated
         | Phase::Restarted
@@ -80,15 +104,18 @@ fn read_restart(status: &Status) -> Stage {
         steady_since,
         catching_up,
         replacement,
+        machine,
+        nodes_before,
     } = status.restart.clone().unwrap_or_default();
-    let has_successor = new_vmi.is_some() || replacement.as_ref().is_some_and(|it| it.by.is_some());
     let takedown = Takedown {
-        replacement,
+        replacing: replacement.is_some(),
+        machine: replacement.or(machine),
+        nodes_before,
         control_plane,
         deadline: status.deadline(),
         overdue,
     };
-    if has_successor {
+    if new_vmi.is_some() || takedown.machine.as_ref().is_some_and(|it| it.by.is_some()) {
         let held_since = status.held_since;
         Stage::Returning(Returning {
             takedown,
@@ -103,6 +130,7 @@ fn read_restart(status: &Status) -> Stage {
         Stage::Deleting(Deleting {
             takedown,
             calling_off,
+            held: status.delete_held,
             said,
         })
     }
@@ -115,6 +143,8 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
         migration,
         followed,
         fallback,
+        attempts,
+        window_extended,
         node,
         tenant,
         drain,
@@ -128,32 +158,66 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
     status.migration = migration;
     status.followed = followed;
     status.fallback = fallback;
+    status.attempts = attempts;
+    status.window_extended = window_extended;
     status.node = node;
     status.announced_at = tenant.announced_at;
+    status.stalled_since = tenant.stalled_since;
+    status.notice_given = tenant.notice_given;
+    status.hold_given = tenant.hold_given;
     status.drain = drain;
     status.pinned = pinned;
     status.warning = warning;
     status.taken_over = inherited.taken_over;
     status.inherited_deadline = inherited.deadline;
     status.inherited_cordon = inherited.cordon;
-    match stage {
-        Stage::Returning(returning) => status.held_since = returning.held_since,
-        Stage::Ended(_) => {}
-        _ => status.held_since = tenant.held_since,
+    if !matches!(stage, Stage::Ended(_)) {
+        status.held_since = tenant.held_since;
+        status.restart = None;
     }
+    write_stage(stage, status);
+}
 
-    let mut waiting = &Waiting::default();
+fn write_stage(stage: &Stage, status: &mut Status) {
+    status.behind_others = false;
+    status.retry_at = None;
+    status.last_migration = None;
+    status.earliest_start = None;
+    status.restart_by = None;
+    status.drained_at = None;
+    status.delete_held = false;
     let (phase, deadline) = match stage {
         Stage::Undecided => (Phase::Waiting, None),
-        Stage::Queued(it) => (Phase::Queued, it.deadline),
-        Stage::Submitted(it) => (Phase::Submitted, it.deadline),
+        Stage::Queued(it) => {
+            status.retry_at = it.retry_at;
+            (Phase::Queued, it.deadline)
+        }
+        Stage::Submitted(it) => {
+            status.behind_others = it.behind_others;
+            (Phase::Submitted, it.deadline)
+        }
         Stage::Migrating(it) => (Phase::Migrating, it.deadline),
         Stage::Waiting(it) => {
-            waiting = it;
+            status.earliest_start = it.forecast.earliest_start;
+            status.restart_by = it.forecast.restart_by;
             (Phase::Waiting, it.until)
         }
-        Stage::Draining(it) => (Phase::Draining, it.deadline),
+        Stage::Draining(it) => {
+            status.drained_at = it.drained_at;
+            status.delete_held = it.held;
+            (Phase::Draining, it.deadline)
+        }
+        Stage::Drained(Drained::Submitted(it)) => {
+            status.last_migration = Some(LastMigration::Submitted);
+            status.behind_others = it.behind_others;
+            (Phase::Draining, it.deadline)
+        }
+        Stage::Drained(Drained::Migrating(it)) => {
+            status.last_migration = Some(LastMigration::Started);
+            (Phase::Draining, it.deadline)
+        }
         Stage::Deleting(it) => {
+            status.delete_held = it.held;
             status.restart = Some(Restart {
                 calling_off: it.calling_off,
                 ..restart(&it.takedown)
@@ -161,6 +225,7 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
             (Phase::Restarting, it.takedown.deadline)
         }
         Stage::Returning(it) => {
+            status.held_since = it.held_since;
             status.restart = Some(Restart {
                 new_vmi: it.new_vmi.clone(),
                 back_at: it.back_at,
@@ -171,33 +236,29 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
             (Phase::Restarting, it.takedown.deadline)
         }
         Stage::Ended(it) => {
+            status.stalled_since = None;
             status.left_mark = it.left_mark.clone();
             (it.phase, None)
         }
     };
-    // Post-copy can keep these stages going on an unreadable deadline, which stays as it was typed.
-    let keeps_text = matches!(
-        stage,
-        Stage::Submitted(_) | Stage::Migrating(_) | Stage::Deleting(_) | Stage::Ended(_)
-    );
-    if !keeps_text || (phase, deadline) != (status.phase, status.deadline()) {
-        status.deadline = deadline.map(Deadline::At);
-    }
     status.phase = phase;
-    status.earliest_start = waiting.forecast.earliest_start;
-    status.restart_by = waiting.forecast.restart_by;
-    status.stalled_since = waiting.stalled_since;
+    status.deadline = deadline.map(Deadline::At);
 }
 
 fn restart(takedown: &Takedown) -> Restart {
-    let replacement = takedown.replacement.clone();
+    let machine = takedown.machine.clone();
+    let (method, replacement, machine) = if takedown.replacing {
+        (Method::Replace, machine, None)
+    } else {
+        (Method::Restart, None, machine)
+    };
     Restart {
-        method: replacement
-            .as_ref()
-            .map_or(Method::Restart, |_| Method::Replace),
+        method,
+        replacement,
+        machine,
+        nodes_before: takedown.nodes_before,
         control_plane: takedown.control_plane,
         overdue: takedown.overdue,
-        replacement,
         ..Restart::default()
     }
 }

@@ -15,6 +15,7 @@ pub(crate) enum Wait {
     PostCopy,
     PostCopyInWindow,
     PostCopyPastWindow,
+    NoRoom(String),
 
     MigrationSlot,
     MigrationPending(String),
@@ -25,9 +26,20 @@ pub(crate) enum Wait {
     MigrationRunning(String),
     OtherMigrationPending(String),
     OtherMigrationRunning(String),
+    BehindOthers(String),
+    MigrationHeldUp {
+        name: String,
+        cause: String,
+    },
+    Retrying {
+        failed: u32,
+        allowed: u32,
+    },
+    /// It goes back to the queue, for this reason.
+    MigratingAgain(String),
 
     FallingBack(String),
-    Suspended,
+    Suspended(Box<Wait>),
     ObservedFromHere(Observed),
     Observed {
         why: Observed,
@@ -46,6 +58,15 @@ pub(crate) enum Wait {
     NoVm,
     VmStopping,
     DisksMissing(String),
+    CannotStart(String),
+    MachineDeleting {
+        hooks: Vec<String>,
+        overdue: bool,
+    },
+    LastMember {
+        members: usize,
+        harm: String,
+    },
     AwaitingGuest(Timestamp),
     AwaitingInfras(Timestamp),
     Notice(Timestamp),
@@ -108,6 +129,11 @@ pub(crate) enum Wait {
     },
     DrainTimeout(Box<Wait>),
     HoldingRemediation(Option<String>),
+    Unplugging,
+    DrainResumed(String),
+    /// The drain window has ended, and the inner wait keeps the VMI from being deleted.
+    HeldAtDelete(Box<Wait>),
+    LastMigration(Box<Wait>),
 
     Deleting(String),
     DeleteRefused {
@@ -117,6 +143,7 @@ pub(crate) enum Wait {
     CallingOff(String),
     AwaitingVm(String),
     AwaitingHost,
+    Unschedulable(String),
     AwaitingNode(String),
     Uncordoning,
     HeldAfterRestart(Timestamp),
@@ -133,6 +160,13 @@ pub(crate) struct Shown {
 }
 
 const POST_COPY: &str = "a migration is in post-copy, where stopping it would destroy the VM";
+
+pub(super) fn held_by(hooks: &[String]) -> String {
+    match hooks {
+        [] => String::new(),
+        _ => format!(", which waits for the hooks {}", hooks.join(", ")),
+    }
+}
 
 impl Wait {
     /// When a wait at a gate ends by itself.
@@ -169,6 +203,7 @@ impl Wait {
             Self::PostCopy => alert!(R::PostCopy, "{POST_COPY}"),
             Self::PostCopyInWindow => wait!(R::PostCopy, "{POST_COPY}"),
             Self::PostCopyPastWindow => alert!(R::PostCopy, "{POST_COPY}; its window has run out"),
+            Self::NoRoom(lack) => alert!(R::NoRoom, "no other host has room for the VM, so it keeps running: {lack}"),
 
             Self::MigrationSlot => wait!(R::MigrationSlot, "waiting for one of KubeVirt's migration slots"),
             Self::MigrationPending(name) => wait!(R::MigrationPending, "migration {name} has not started"),
@@ -177,9 +212,15 @@ impl Wait {
             Self::MigrationRunning(name) => wait!(R::MigrationRunning, "migration {name} is running"),
             Self::OtherMigrationPending(name) => wait!(R::OtherMigration, "someone else's migration {name} has not started"),
             Self::OtherMigrationRunning(name) => wait!(R::OtherMigration, "following someone else's migration {name}"),
+            Self::BehindOthers(name) => wait!(R::MigrationSlot, "migration {name} waits behind others that fill KubeVirt's slots"),
+            Self::MigrationHeldUp { name, cause } => wait!(R::MigrationHeldUp, "KubeVirt holds migration {name} up: {cause}"),
+            Self::Retrying { failed: 0, .. } => wait!(R::RetryingMigration, "pausing before the next migration"),
+            Self::Retrying { failed, allowed } =>
+                wait!(R::RetryingMigration, "pausing before the next migration; {failed} of {allowed} attempts have failed"),
+            Self::MigratingAgain(why) => wait!(R::RetryingMigration, "{why}; trying again"),
 
             Self::FallingBack(cause) => wait!(R::FallingBack, "{cause}"),
-            Self::Suspended => wait!(R::Paused, "the drain is suspended"),
+            Self::Suspended(why) => wait!(why.show().reason, "the drain is suspended: {}", why.message()),
             Self::ObservedFromHere(Observed::ByPolicy) => wait!(R::Observing, "it is only observed from here on"),
             Self::ObservedFromHere(Observed::Unfenced) => wait!(R::Unfenced, "it is only observed from here on"),
             Self::Observed { why: Observed::ByPolicy, would } => wait!(R::Observing, "only observed, as the policy says: {would}"),
@@ -197,6 +238,12 @@ impl Wait {
             Self::NoVm => alert!(R::NoVm, "no VirtualMachine owns the VMI, so nothing would bring it back"),
             Self::VmStopping => wait!(R::VmStopping, "someone else is stopping or deleting the VM"),
             Self::DisksMissing(problem) => alert!(R::DisksMissing, "the VM would not come back: {problem}"),
+            Self::CannotStart(cause) => alert!(R::CannotStart, "the VM would not come back: {cause}"),
+            Self::MachineDeleting { hooks, overdue } => Shown { alert: *overdue, ..wait!(R::VmStopping,
+                "someone else is deleting the Machine{}", held_by(hooks)) },
+            Self::LastMember { members: 1, harm } => alert!(R::LastMember, "it is the cluster's only etcd member, and {harm}"),
+            Self::LastMember { members, harm } =>
+                alert!(R::LastMember, "it is one of only {members} etcd members, which have no majority without it, and {harm}"),
             Self::AwaitingGuest(_) => wait!(R::AwaitingGuest, "waiting a little for the guest's agent to send its view"),
             Self::AwaitingInfras(_) =>
                 wait!(R::AwaitingGuest, "waiting a little for the other infra clusters that may hold the guest's VMs"),
@@ -240,12 +287,18 @@ impl Wait {
             Self::HoldingRemediation(trouble) => wait!(R::HoldingRemediation,
                 "the node is drained; its Machine is being marked to skip remediation{}",
                 trouble.as_ref().map_or(String::new(), |cause| format!(": {cause}"))),
+            Self::Unplugging =>
+                wait!(R::VolumesAttached, "the node is drained; the VM may migrate once KubeVirt has detached its hotplugged volumes"),
+            Self::DrainResumed(cause) => wait!(R::Evicting, "the last try at migrating is over: {cause}"),
+            Self::HeldAtDelete(inner) => alert!(inner.show().reason, "the drain window has ended, and the VM keeps running: {}", inner.message()),
+            Self::LastMigration(inner) => Shown { message: format!("trying to migrate the drained VM: {}", inner.message()), ..inner.show() },
 
             Self::Deleting(state) => wait!(R::Deleting, "{state}"),
             Self::DeleteRefused { what, cause } => alert!(R::DeleteRefused, "the {what} was not deleted: {cause}"),
             Self::CallingOff(cause) => wait!(R::CallingOff, "withdrawing the delete: {cause}"),
             Self::AwaitingVm(state) => wait!(R::AwaitingVm, "{state}"),
             Self::AwaitingHost => wait!(R::AwaitingHost, "the VM is pinned to its host, and comes back once that is uncordoned"),
+            Self::Unschedulable(lack) => alert!(R::NoRoom, "no host has room for the new VMI: {lack}"),
             Self::AwaitingNode(state) => wait!(R::AwaitingNode, "{state}"),
             Self::Uncordoning => wait!(R::Uncordoning, "the node is back; lifting the cordon"),
             Self::HeldAfterRestart(end) => wait!(R::Held,

@@ -48,7 +48,9 @@ pub(crate) struct Counts {
     /// Not Ready, cordoned, or without a running VM: a Node stays Ready for the better part of a
     /// minute after its VM has stopped.
     pub down_nodes: OrdSet<NodeName>,
+    /// Those with the control-plane role or the etcd role.
     pub control_plane_nodes: OrdSet<NodeName>,
+    pub etcd_nodes: OrdSet<NodeName>,
     /// The nodes that carry our cordon or our notice.
     pub signed_nodes: OrdSet<NodeName>,
     /// The VMs that nobody is stopping.
@@ -56,6 +58,11 @@ pub(crate) struct Counts {
     /// Those of them that are not up.
     pub down_vms: OrdSet<VmId>,
     pub control_plane_vms: OrdSet<VmId>,
+    /// The wanted VMs that no single node fits.
+    pub nodeless_vms: OrdSet<VmId>,
+    /// The Machines that nobody is deleting.
+    pub wanted_machines: OrdSet<MachineId>,
+    pub control_plane_machines: OrdSet<MachineId>,
 }
 
 /// What a change has reached.
@@ -87,6 +94,27 @@ impl GuestView {
     pub fn node_of(&self, vm: &VmId) -> Option<(&NodeName, &Node)> {
         let name = self.members.get(vm)?.node.as_ref()?;
         Some((name, self.nodes.get(name)?))
+    }
+
+    pub fn machine_of(&self, vm: &Vm) -> Option<&Machine> {
+        self.machines.get(&vm.machine()?).map(Arc::as_ref)
+    }
+
+    /// Where a control plane reports on its etcd members, one that has no report yet is not up.
+    pub fn etcd_is_well(&self, machine: &Machine) -> bool {
+        let mut peers = self.counts.control_plane_machines.iter();
+        let reported = machine.kubeadm && peers.any(|id| self.machines[id].etcd_healthy.is_some());
+        machine.etcd_healthy.unwrap_or(!reported)
+    }
+
+    /// The running VM of a Machine that is well and that nobody is deleting.
+    pub fn vm_up_for(&self, id: &MachineId) -> Option<&VmId> {
+        self.machines
+            .get(id)
+            .filter(|it| !it.deleting && self.etcd_is_well(it))?;
+        self.vms_by_machine
+            .get(id)
+            .find(|vm| self.members[*vm].vm.is_up())
     }
 
     pub fn has_down_vm(&self, node: &NodeName) -> bool {
@@ -124,13 +152,13 @@ impl GuestView {
 
     /// Adds, replaces or removes a member, and returns the nodes that it had and has.
     pub fn set_vm(&mut self, id: &VmId, vm: Option<Arc<Vm>>) -> Vec<NodeName> {
-        let wanted = vm.as_ref().filter(|vm| vm.owner != Owner::Stopping);
+        let wanted = vm.clone().filter(|vm| vm.owner != Owner::Stopping);
         let counts = &mut self.counts;
         set_member(&mut counts.wanted_vms, id, wanted.is_some());
         set_member(
             &mut counts.down_vms,
             id,
-            wanted.is_some_and(|vm| !vm.is_up()),
+            wanted.as_ref().is_some_and(|vm| !vm.is_up()),
         );
         let labelled = vm.as_ref().is_some_and(|vm| vm.control_plane);
         set_member(&mut counts.control_plane_vms, id, labelled);
@@ -139,6 +167,8 @@ impl GuestView {
             node: self.nodes.find(id, &vm).cloned(),
             vm,
         });
+        let nodeless = wanted.is_some() && new.as_ref().is_some_and(|it| it.node.is_none());
+        set_member(&mut self.counts.nodeless_vms, id, nodeless);
         let old = put(&mut self.members, id, new.clone());
         let keys =
             |member: &Option<Member>| member.as_ref().map(|it| keys_of_vm(id, &it.vm).concat());
@@ -172,6 +202,13 @@ impl GuestView {
     }
 
     pub fn set_machine(&mut self, id: &MachineId, new: Option<Arc<Machine>>) {
+        let is = |test: fn(&Machine) -> bool| new.as_deref().is_some_and(test);
+        set_member(&mut self.counts.wanted_machines, id, is(|it| !it.deleting));
+        set_member(
+            &mut self.counts.control_plane_machines,
+            id,
+            is(|it| it.control_plane),
+        );
         let old = put(&mut self.machines, id, new.clone());
         for (machine, present) in [(old, false), (new, true)] {
             if let Some(Machine {
@@ -188,10 +225,12 @@ impl GuestView {
     fn count_node(&mut self, name: &NodeName) {
         let is = |test: &dyn Fn(&Node) -> bool| self.nodes.get(name).is_some_and(test);
         let down = is(&|node| !node.ready || node.cordoned || self.has_down_vm(name));
-        let control_plane = is(&|node| node.control_plane);
+        let control_plane = is(&|node| node.control_plane || node.etcd);
+        let etcd = is(&|node| node.etcd);
         let signed = is(&|node| node.cordon.is_some() || node.announced);
         set_member(&mut self.counts.down_nodes, name, down);
         set_member(&mut self.counts.control_plane_nodes, name, control_plane);
+        set_member(&mut self.counts.etcd_nodes, name, etcd);
         set_member(&mut self.counts.signed_nodes, name, signed);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     EvacuationId, GuestId, HostName, NodeName, VmId, VmiUid, machine::MachineId,
@@ -70,6 +70,8 @@ pub struct Vm {
     pub firmware_uuid: String,
     pub capk_machine: Option<Arc<str>>,
     pub owner: Owner,
+    /// Its VirtualMachine is being deleted, and not merely halted.
+    pub deleted: bool,
     pub vmi: Option<Vmi>,
     pub migrations: Vec<Migration>,
     pub preflight: Option<Box<Preflight>>,
@@ -98,6 +100,16 @@ impl Vm {
     pub fn needs_new_machine(&self) -> bool {
         let preflight = self.preflight.as_ref();
         preflight.is_some_and(|it| it.needs_new_machine.is_some())
+    }
+
+    /// What the other hosts lack to take it, by the actuator's count or by the scheduler's word.
+    pub(crate) fn lack_of_room(&self) -> Option<&String> {
+        match self.preflight.as_ref().map(|it| &it.room) {
+            Some(Room::None(lack)) => Some(lack),
+            _ => self
+                .unfinished_migrations()
+                .find_map(|it| it.unschedulable.as_ref()),
+        }
     }
 
     pub(crate) fn started_migration(&self) -> Option<&Migration> {
@@ -155,6 +167,15 @@ pub struct Vmi {
 }
 
 impl Vmi {
+    /// KubeVirt's own timeout. An actuator of 0.1 does not report it; the default is 150 s a GiB.
+    pub(crate) fn migration_timeout(&self) -> SignedDuration {
+        let seconds = match self.migration_timeout_seconds {
+            0 => self.memory_bytes.div_ceil(1 << 30).saturating_mul(150),
+            seconds => seconds,
+        };
+        SignedDuration::from_secs(seconds.try_into().unwrap_or(i64::MAX))
+    }
+
     pub fn is_live(&self) -> bool {
         !self.terminating && !self.finished
     }

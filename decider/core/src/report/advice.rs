@@ -37,6 +37,18 @@ impl Core {
             (_, Reason::AwaitingHost) => {
                 "The VM starts, and its return window with it, when the host is uncordoned."
             }
+            (Phase::Restarting, Reason::NoRoom) if !status.delete_held => {
+                "The VM starts when a host has room. Its Machine is kept from being remediated, and its budget slot stays taken."
+            }
+            (_, Reason::NoRoom) => {
+                "The VM keeps running, and goes on by itself when a host has room."
+            }
+            (_, Reason::RetryingMigration) => {
+                "The next migration is submitted after the pause, when a slot is free."
+            }
+            (Phase::Submitted | Phase::Draining, Reason::MigrationSlot) => {
+                "Its window starts afresh when one of KubeVirt's slots is free."
+            }
             (_, Reason::Overdue) => "It keeps waiting, and keeps its budget slot.",
             _ if status.alert => "It waits until the cause is gone or an operator steps in.",
             (Phase::Queued, _) => {
@@ -52,6 +64,12 @@ impl Core {
                 "This wait ends by the deadline. The node is drained once nothing else is in the way."
             }
             (Phase::Waiting, _) => "The node is drained once nothing is in the way.",
+            (Phase::Draining, _) if status.last_migration.is_some() => {
+                "If it migrates, the node is uncordoned with no reboot. If not, the VM is restarted."
+            }
+            (Phase::Draining | Phase::Restarting, Reason::Budget | Reason::Quorum) => {
+                "The VM keeps running until nothing is in the way."
+            }
             (Phase::Draining, _) if forces => {
                 "The VMI is deleted when the node is drained, and at the deadline at the latest."
             }
@@ -98,6 +116,20 @@ fn options(record: &Record) -> Vec<String> {
             "If the host is to be emptied: kubectl cordon {}",
             spec.host
         )),
+        Reason::NoRoom => {
+            Some("Make room: uncordon or add a host, or move or stop other workloads.".to_owned())
+        }
+        Reason::CannotStart => {
+            Some("Let the change of the VM finish, or end the pause.".to_owned())
+        }
+        Reason::LastMember => Some(format!(
+            "Grow the control plane of {} to three members, or make this VM migratable.",
+            spec.guest
+        )),
+        Reason::MigrationHeldUp => Some(format!(
+            "Make room for the target pod in the quota of namespace {}, or let the backup end.",
+            spec.vmi.namespace
+        )),
         Reason::DisksMissing => Some("Restore the disk or its source image.".to_owned()),
         Reason::Budget | Reason::Deadlock => Some(format!(
             "Raise maxUnavailable in the policy for {}.",
@@ -132,6 +164,7 @@ fn options(record: &Record) -> Vec<String> {
         | Reason::MigrationPending
         | Reason::MigrationRunning
         | Reason::OtherMigration
+        | Reason::RetryingMigration
         | Reason::FallingBack
         | Reason::CheckingWayBack
         | Reason::NoVm
@@ -176,15 +209,23 @@ fn options(record: &Record) -> Vec<String> {
             | Reason::CallingOff,
         ) => None,
         (_, Reason::NoVm) => Some(force("Drain the node and delete the VMI for good", "")),
+        (Phase::Restarting, Reason::NoRoom) if !status.delete_held => None,
+        (_, Reason::NoRoom | Reason::CannotStart) if status.fallback.is_some() => {
+            Some(force("Stop the VM, which then stays down", ""))
+        }
+        (_, Reason::LastMember) => Some(force("Restart it, which may destroy the cluster", "")),
         (Phase::Waiting, _) => Some(force("Drain and restart it regardless", "")),
         (Phase::Draining, _) | (_, Reason::DeleteRefused) => Some(force("Delete the VMI now", "")),
+        _ if status.delete_held => Some(force("Delete the VMI now", "")),
         (Phase::Restarting, Reason::Deleting) => None,
         (Phase::Restarting, _) => Some(format!(
             "Stop waiting for the node, and free its slot: decant release {id}"
         )),
         _ => Some(force("Delete the VMI now, undrained", " --skip-drain")),
     };
-    let undeleted = status.phase != Phase::Restarting || status.reason == Reason::DeleteRefused;
+    let undeleted = status.phase != Phase::Restarting
+        || status.reason == Reason::DeleteRefused
+        || status.delete_held;
     let cancel =
         undeleted.then(|| format!("Call it off: stop the host's drain, then decant cancel {id}"));
     remedy

@@ -11,7 +11,7 @@ use super::dry_run::{DryRun, Pace};
 use crate::{
     Core, GuestId, HostId, NodeName, VmId,
     record::{DrainProgress, Method, Phase, Record},
-    view::Preflight,
+    view::{Preflight, Room},
 };
 
 /// A VM that would have to leave.
@@ -178,6 +178,11 @@ fn checks(subject: &Subject, action: PlannedAction) -> (Vec<String>, Vec<String>
                     .as_ref()
                     .map(|cause| format!("no other schedulable host allows it: {cause}"))),
             );
+            if let (Room::Unchecked(why), PlannedAction::Migrate) = (&preflight.room, action)
+                && !why.is_empty()
+            {
+                warnings.push(format!("room on other hosts is unchecked: {why}"));
+            }
             if let (Some(cause), PlannedAction::Restart) = (&preflight.needs_new_machine, action) {
                 warnings.push(format!("its node may not rejoin after a restart: {cause}"));
             }

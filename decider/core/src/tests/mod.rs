@@ -189,7 +189,11 @@ impl Bench {
                 guest: Some(guest_of(name)),
                 owner: Owner::Active,
                 vmi: Some(vmi),
-                preflight: Some(Box::default()),
+                preflight: Some(Box::new(Preflight {
+                    room: Room::Fits,
+                    address: AddressOnRestart::Kept,
+                    ..Preflight::default()
+                })),
                 ..Vm::default()
             };
             shape(&mut vm);

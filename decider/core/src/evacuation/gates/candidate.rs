@@ -2,12 +2,9 @@
 
 use std::{cell::OnceCell, sync::Arc};
 
-use jiff::Timestamp;
-
 use crate::{
-    NodeName,
     evacuation::{
-        budget::{DisruptionBudget, Holder},
+        budget::{DisruptionBudget, Slots},
         context::{Context, Interest, Running},
         record::NodeRef,
         state::{Facts, Forecast, TenantClocks},
@@ -21,11 +18,13 @@ pub(in crate::evacuation) struct Candidate<'a> {
     pub vm: &'a Vm,
     pub vmi: &'a Vmi,
     pub node: Option<NodeRef>,
-    /// A gate may start these clocks and make this forecast. The phase stores them.
+    /// It has its slot, and asks for the delete.
+    pub at_delete: bool,
+    /// A gate may start or extend these clocks and make this forecast. The phase stores them.
     pub tenant: TenantClocks,
-    pub stalled_since: Option<Timestamp>,
+    pub window_extended: bool,
     pub forecast: Forecast,
-    peers: OnceCell<Arc<DisruptionBudget>>,
+    budget: OnceCell<Arc<DisruptionBudget>>,
 }
 
 impl<'a> Candidate<'a> {
@@ -36,56 +35,42 @@ impl<'a> Candidate<'a> {
             vm,
             vmi,
             node: facts.node.clone(),
+            at_delete: false,
             tenant: facts.tenant,
-            stalled_since: None,
+            window_extended: facts.window_extended,
             forecast: Forecast::default(),
-            peers: OnceCell::new(),
+            budget: OnceCell::new(),
         }
-    }
-
-    pub(super) fn node_name(&self) -> Option<&NodeName> {
-        self.node.as_ref().map(|node| &node.name)
     }
 
     pub(super) fn seen_node(&self) -> Option<&Node> {
         Some(self.cx.node(&self.node)?.1)
     }
 
-    /// By the VMI's labels or by its Node's.
+    /// The record remembers the roles of a Node that can no longer be seen.
     pub(super) fn is_member(&self) -> bool {
-        self.vm.control_plane || self.node.as_ref().is_some_and(|node| node.control_plane)
+        self.cx.is_member(self.vm) || self.node.as_ref().is_some_and(|node| node.control_plane)
     }
 
-    /// The guest's budget with all its holders, earlier evacuations of this VM among them.
-    pub(super) fn whole_budget(&self) -> Arc<DisruptionBudget> {
-        self.cx
-            .interest
-            .update(|interest| interest.or(Some(Interest::Any)));
-        self.cx.peers.budget(&self.cx.spec.guest)
-    }
-
-    /// The guest's budget as the other VMs use it.
-    pub(super) fn peers(&self) -> &DisruptionBudget {
-        self.peers.get_or_init(|| {
-            let whole = self.whole_budget();
-            if whole.vms.contains(&self.cx.vm_id) {
-                Arc::new(whole.with_only(self.cx.guest, |it| it.vm != self.cx.vm_id))
+    pub(super) fn budget(&self) -> &DisruptionBudget {
+        self.budget.get_or_init(|| {
+            let ordinary_holder = self.at_delete && !self.is_member();
+            self.cx.budget(if ordinary_holder {
+                Interest::Holder
             } else {
-                whole
-            }
+                Interest::Any
+            })
         })
     }
 
-    /// The first earlier evacuation of this VM that still holds a slot and that `is` picks.
-    pub(super) fn predecessor(&self, is: impl Fn(&Holder) -> bool) -> Option<Holder> {
-        let (whole, cx) = (self.whole_budget(), self.cx);
-        if !whole.vms.contains(&cx.vm_id) {
-            return None;
+    /// The holders that count against it. At the delete, one that is still draining does not: its VM
+    /// runs, and it passes these gates itself before it goes.
+    pub(super) fn rivals(&self) -> &Slots {
+        let budget = self.budget();
+        if self.at_delete {
+            &budget.taken_down
+        } else {
+            &budget.held
         }
-        whole
-            .holders
-            .iter()
-            .find(|it| it.vm == cx.vm_id && it.id != *cx.id && is(it))
-            .cloned()
     }
 }

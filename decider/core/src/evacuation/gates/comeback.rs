@@ -2,7 +2,9 @@
 
 use super::Candidate;
 use crate::{
+    clock::after,
     evacuation::{record::Method, wait::Wait},
+    policy::FallbackMode,
     view::Owner,
 };
 
@@ -11,8 +13,18 @@ pub(super) fn post_copy(it: &mut Candidate) -> Option<Wait> {
 }
 
 pub(super) fn vm_stopping(it: &mut Candidate) -> Option<Wait> {
-    let deleting = it.cx.machine().is_some_and(|machine| machine.deleting);
-    (it.vm.owner == Owner::Stopping || deleting).then_some(Wait::VmStopping)
+    let Some(machine) = it.cx.machine().filter(|machine| machine.deleting) else {
+        return (it.vm.owner == Owner::Stopping).then_some(Wait::VmStopping);
+    };
+    // Cluster API drains the node itself then, and has no limit for that.
+    let overdue = it
+        .cx
+        .clock
+        .passed(after(it.cx.started_at, it.cx.rules.drain));
+    Some(Wait::MachineDeleting {
+        hooks: machine.hooks.clone(),
+        overdue,
+    })
 }
 
 pub(super) fn no_vm(it: &mut Candidate) -> Option<Wait> {
@@ -28,4 +40,26 @@ pub(super) fn disks(it: &mut Candidate) -> Option<Wait> {
     let problem =
         problems.find(|problem| !problem.plan_only && (problem.on_restart || replacing))?;
     Some(Wait::DisksMissing(problem.message.clone()))
+}
+
+pub(super) fn cannot_start(it: &mut Candidate) -> Option<Wait> {
+    let preflight = it.vm.preflight.as_ref()?;
+    if let Some(cause) = &preflight.cannot_start {
+        return Some(Wait::CannotStart(cause.clone()));
+    }
+    let cause = preflight.needs_new_machine.as_ref()?;
+    let paused = it
+        .cx
+        .machine()
+        .is_some_and(|machine| machine.paused && machine.pool.is_some());
+    let message = format!("it needs a new Machine ({cause}), and Cluster API is paused");
+    (paused && it.cx.rules.fallback != FallbackMode::Restart).then_some(Wait::CannotStart(message))
+}
+
+pub(super) fn room(it: &mut Candidate) -> Option<Wait> {
+    let lack = it.vm.lack_of_room()?;
+    it.cx
+        .pinned(it.vm)
+        .is_none()
+        .then(|| Wait::NoRoom(lack.clone()))
 }

@@ -11,12 +11,18 @@ mod quorum;
 mod stall;
 mod tenant;
 mod views;
+mod warning;
 
 use decant_guards::fault;
+use jiff::Timestamp;
 
 use self::{Effect::*, Force::*};
-pub(super) use self::{candidate::Candidate, quorum::warning};
-use super::wait::Wait;
+pub(super) use self::{candidate::Candidate, warning::warning};
+use super::{
+    context::{Context, Running},
+    state::Facts,
+    wait::Wait,
+};
 
 #[rustfmt::skip]
 pub(super) const BEFORE_DRAIN: &[Gate] = &[
@@ -30,7 +36,10 @@ pub(super) const BEFORE_DRAIN: &[Gate] = &[
     Gate(comeback::vm_stopping,      Binds,  CallsOff, "skip-gate-vm-stopping"),
     Gate(comeback::no_vm,            Waived, CallsOff, "skip-gate-no-vm"),
     Gate(comeback::disks,            Waived, CallsOff, "skip-gate-disks"),
+    Gate(comeback::cannot_start,     Waived, CallsOff, "skip-gate-cannot-start"),
+    Gate(comeback::room,             Waived, CallsOff, "skip-gate-room"),
     Gate(views::guest,               Binds,  Delays,   "skip-gate-guest-view"),
+    Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
     Gate(tenant::time,               Waived, Delays,   "skip-gate-tenant"),
     Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views"),
     Gate(stall::line,                Waived, Delays,   "skip-gate-line"),
@@ -38,12 +47,13 @@ pub(super) const BEFORE_DRAIN: &[Gate] = &[
     Gate(tenant::catching_up,        Waived, Delays,   "skip-gate-catching-up"),
     Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away"),
     Gate(budget::slots,              Waived, Delays,   "skip-gate-budget"),
-    Gate(quorum::by_labels,          Waived, Delays,   "skip-gate-quorum"),
+    Gate(quorum::majority,           Waived, Delays,   "skip-gate-quorum"),
     Gate(stall::tenants_doing,       Waived, Delays,   "skip-gate-stall"),
 ];
 
+/// These are passed all through the drain, and again for as long as the VMI is seen to run.
 #[rustfmt::skip]
-pub(super) const BEFORE_DELETE: &[Gate] = &[
+const BEFORE_DELETE: &[Gate] = &[
     Gate(observing::observed,        Binds,  CallsOff, "skip-gate-observed-at-delete"),
     Gate(control::paused,            Waived, CallsOff, "skip-gate-paused-at-delete"),
     Gate(control::policy_invalid,    Waived, CallsOff, "skip-gate-policy-invalid-at-delete"),
@@ -52,6 +62,16 @@ pub(super) const BEFORE_DELETE: &[Gate] = &[
     Gate(comeback::vm_stopping,      Binds,  Delays,   "skip-gate-vm-stopping-at-delete"),
     Gate(comeback::no_vm,            Waived, Delays,   "skip-gate-no-vm-at-delete"),
     Gate(comeback::disks,            Waived, Delays,   "skip-gate-disks-at-delete"),
+    Gate(comeback::cannot_start,     Waived, Delays,   "skip-gate-cannot-start-at-delete"),
+    Gate(comeback::room,             Waived, CallsOff, "skip-gate-room-at-delete"),
+    Gate(views::guest,               Waived, Delays,   "skip-gate-guest-view-at-delete"),
+    Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member-at-delete"),
+    Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views-at-delete"),
+    Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock-at-delete"),
+    Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away-at-delete"),
+    Gate(budget::slots,              Waived, Delays,   "skip-gate-budget-at-delete"),
+    Gate(quorum::majority,           Waived, Delays,   "skip-gate-quorum-at-delete"),
+    Gate(stall::tenants_doing,       Waived, Delays,   "skip-gate-stall-at-delete"),
 ];
 
 /// The rule, what `force` does to it, what it means for the tenant, and its fault point.
@@ -85,4 +105,18 @@ pub(super) fn first_shut(gates: &[Gate], candidate: &mut Candidate) -> Option<(W
             }
             Some((check(candidate)?, effect))
         })
+}
+
+/// The first gate before the delete that is shut, and the `stall` clock as the gates leave it.
+pub(super) fn at_delete(
+    facts: &Facts,
+    cx: &Context,
+    it: Running,
+) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
+    let mut candidate = Candidate::new(cx, facts, it);
+    candidate.at_delete = true;
+    (
+        first_shut(BEFORE_DELETE, &mut candidate),
+        candidate.tenant.stalled_since,
+    )
 }

@@ -1,13 +1,21 @@
 //! A VM that is only observed. Its record says what Decant would do.
 
-use super::{Candidate, comeback};
+use super::{Candidate, comeback, quorum};
 use crate::evacuation::{record::Method, wait::Wait};
 
 pub(super) fn observed(it: &mut Candidate) -> Option<Wait> {
     let why = it.cx.observed()?;
     let mut obstacle = comeback::vm_stopping(it);
     if obstacle.is_none() && !it.facts.orders.forced {
-        obstacle = comeback::no_vm(it).or_else(|| comeback::disks(it));
+        obstacle = [
+            comeback::no_vm,
+            comeback::disks,
+            comeback::cannot_start,
+            comeback::room,
+            quorum::last_member,
+        ]
+        .iter()
+        .find_map(|gate| gate(it));
     }
     let fallback = match (obstacle.map(|wait| wait.show()), it.cx.method(it.vm)) {
         (Some(shown), _) if shown.alert => format!("wait, since {}", shown.message),

@@ -2,7 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::{Candidate, budget, quorum};
+use super::{
+    Candidate,
+    budget::{self, Standing},
+    quorum,
+};
 use crate::{
     clock::after,
     evacuation::{context::Interest, wait::Wait},
@@ -10,17 +14,17 @@ use crate::{
 
 /// Takes the VM's place in the line for the budget. Its `stall` time runs wherever it stands.
 pub(super) fn line(it: &mut Candidate) -> Option<Wait> {
-    it.stalled_since = obstacle(it).map(|_| it.stalled_since.unwrap_or(it.cx.now()));
-    let whole = it.whole_budget();
+    obstacle(it);
+    let budget = it.budget();
     let ordinary = it.vm.is_up()
         && !it.is_member()
-        && !budget::is_down_already(it)
-        && !whole.vms.contains(&it.cx.vm_id)
-        && !whole.pinned_to.contains(&it.cx.spec.host());
-    let line = match it.seen_node() {
-        _ if !ordinary => return None,
-        Some(_) => Interest::LineOfServingNodes,
-        None => Interest::LineOfUnseenNodes,
+        && !budget.held.vms.contains(&it.cx.vm_id)
+        && !budget.pinned_to.contains(&it.cx.spec.host());
+    let line = match budget::standing(it) {
+        Standing::Serving if ordinary => Interest::LineOfServingNodes,
+        Standing::Cordoned if ordinary => Interest::LineOfCordonedNodes,
+        Standing::Unseen if ordinary => Interest::LineOfUnseenNodes,
+        _ => return None,
     };
     it.cx.interest.set(Some(line));
     it.cx
@@ -36,16 +40,26 @@ pub(super) fn tenants_doing(it: &mut Candidate) -> Option<Wait> {
         Some(until) => Some(Wait::Stalling(obstacle, until)),
         None => Some(Wait::Stalled(
             obstacle,
-            it.peers().holders.first()?.vm.clone(),
+            it.rivals().besides(&it.cx.vm_id)?.1,
         )),
     }
 }
 
-fn obstacle(it: &Candidate) -> Option<Wait> {
-    quorum::by_roles(it).or_else(|| budget::others_down(it))
+/// Starts the `stall` clock if there is one, and stops it if there is none.
+fn obstacle(it: &mut Candidate) -> Option<Wait> {
+    let member_away = it.is_member() && it.rivals().member_besides(&it.cx.vm_id).is_some();
+    let by_quorum = if member_away {
+        None
+    } else {
+        quorum::by_nodes_alone(it)
+    };
+    let obstacle = by_quorum.or_else(|| budget::others_down(it));
+    let since = it.tenant.stalled_since.unwrap_or(it.cx.now());
+    it.tenant.stalled_since = obstacle.is_some().then_some(since);
+    obstacle
 }
 
 fn stalling_until(it: &Candidate) -> Option<Timestamp> {
-    let end = after(it.stalled_since?, it.cx.rules.stall);
+    let end = after(it.tenant.stalled_since?, it.cx.rules.stall);
     (!it.cx.clock.passed(end)).then_some(end)
 }

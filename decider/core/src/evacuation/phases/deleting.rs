@@ -2,15 +2,17 @@
 
 use decant_guards::fault;
 
-use super::{Next, ended};
+use super::{Next, draining, ended};
 use crate::{
     command::{NodeIntent, VmIntent},
     evacuation::{
-        context::{Context, Running},
+        context::{Context, Interest, Running},
         desired::{self, Desired},
+        gates::{self, Effect},
         record::{Method, Replacement},
         state::{Deleting, Facts, Returning, Stage, Takedown},
         wait::Wait,
+        window::{self, Needs},
     },
     machine::MachineCommand,
     view::{Outcome, Owner, Report},
@@ -23,11 +25,16 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
         None if facts.node.is_none() => facts.node = cx.find_node(facts, it),
         None => {}
     }
-    note_pinning(facts, it);
+    note_pinning(facts, cx, it);
     facts.tenant.held_since = None;
+    let (machine, budget) = (machine_of(cx), cx.budget(Interest::Holder));
     let takedown = Takedown {
-        replacement: replacement(cx, it),
-        control_plane: it.vm.control_plane,
+        replacing: machine.is_some() && cx.method(it.vm) == Method::Replace,
+        machine,
+        nodes_before: (budget.size - budget.others_down_besides(cx.guest, &cx.vm_id))
+            .try_into()
+            .unwrap_or(0),
+        control_plane: cx.is_member(it.vm),
         deadline: Some(cx.deadline(cx.rules.r#return)),
         overdue: false,
     };
@@ -35,24 +42,25 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
     let stage = Deleting {
         takedown,
         calling_off: false,
+        held: false,
         said: Some(said.clone()),
     };
     Next::Enter(Stage::Deleting(stage), Wait::Deleting(said))
 }
 
-pub(super) fn note_pinning(facts: &mut Facts, it: Running) {
-    if let Some(preflight) = &it.vm.preflight {
-        facts.pinned = preflight.pinned.is_some();
+pub(super) fn note_pinning(facts: &mut Facts, cx: &Context, it: Running) {
+    if it.vm.preflight.is_some() {
+        facts.pinned = cx.pinned(it.vm).is_some();
     }
 }
 
-fn replacement(cx: &Context, it: Running) -> Option<Replacement> {
+/// The VM's Machine, and how to know a successor of it.
+pub(super) fn machine_of(cx: &Context) -> Option<Replacement> {
     let machine = cx.machine()?;
     let pool = machine.pool.clone()?;
     let (newer_than, _) = *cx.guest.pools.get(&pool).next_back()?;
-    let machine_uid = machine.uid.clone();
-    (cx.method(it.vm) == Method::Replace).then_some(Replacement {
-        machine_uid,
+    Some(Replacement {
+        machine_uid: machine.uid.clone(),
         pool,
         newer_than,
         by: None,
@@ -61,10 +69,14 @@ fn replacement(cx: &Context, it: Running) -> Option<Replacement> {
 
 impl Deleting {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
-        let Some(it) = cx
-            .running()
-            .filter(|it| !it.vmi.terminating && !self.takedown.machine_is_deleted(cx))
-        else {
+        let replacing = self.takedown.replacing;
+        let Some(it) = cx.running().filter(|it| {
+            !it.vmi.terminating && !(replacing && self.takedown.machine_is_deleted(cx))
+        }) else {
+            facts.tenant.stalled_since = None;
+            if self.held {
+                self.takedown.deadline = None;
+            }
             return Next::Become(Stage::Returning(Returning {
                 takedown: self.takedown.clone(),
                 new_vmi: None,
@@ -77,7 +89,7 @@ impl Deleting {
         if cx.has_left(it.vmi) {
             return ended::migrated(facts, it.vmi);
         }
-        if it.vm.owner == Owner::Stopping {
+        if it.vm.owner == Owner::Stopping && !replacing {
             return ended::gone();
         }
         if it.vmi.post_copy {
@@ -86,69 +98,88 @@ impl Deleting {
         // The delete may be in flight. Ending now could leave a VM down with nobody to start it, so
         // the actuator must first confirm that it has let go. No such promise can be had for a
         // Machine's delete, which is called off only where it cannot have been sent.
-        let replacing = self.takedown.replacement.is_some();
         let can_call_off = !replacing || it.vmi.mark.is_none();
         let called_off = can_call_off
             .then(|| ended::called_off(facts, cx, it))
             .flatten();
         self.calling_off = called_off.is_some();
-        let what = self.takedown.what();
-        let trouble = replacing.then(|| cx.machine_trouble()).flatten();
-        let wait = match (called_off, trouble.or_else(|| cx.vm_report(|_| true))) {
-            (Some(why), _) if is_confirmed(cx) || fault!("call-off-unconfirmed") => {
+        let wait = match called_off {
+            Some(why) if is_confirmed(cx) || fault!("call-off-unconfirmed") => {
                 return ended::cancel(why, it.vmi);
             }
-            (Some((_, cause)), _) => Wait::CallingOff(cause),
-            (
-                None,
-                Some(Report {
-                    outcome: Outcome::Refused,
-                    message,
-                    ..
-                }),
-            ) => {
-                return Next::Stay(Wait::DeleteRefused {
-                    what,
-                    cause: message.clone(),
-                });
+            Some((_, cause)) => Wait::CallingOff(cause),
+            None if let Some(next) = self.hold(facts, cx, it) => return next,
+            None => self.progress(cx),
+        };
+        if let Wait::DeleteRefused { .. } = wait {
+            // The VM's time to return must not be used up while it runs.
+            self.takedown.stop_window();
+            return Next::Stay(wait);
+        }
+        self.takedown.wait(facts, cx, wait)
+    }
+
+    /// An outage or a refusal can come between the decision and the delete, so the gates are passed
+    /// for as long as the VMI runs.
+    fn hold(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Option<Next> {
+        note_pinning(facts, cx, it);
+        let shut;
+        (shut, facts.tenant.stalled_since) = gates::at_delete(facts, cx, it);
+        let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
+        if self.held || shut.is_some() {
+            self.takedown.stop_window();
+        }
+        self.held = shut.is_some();
+        let (wait, effect) = shut?;
+        if effect == Effect::CallsOff && !self.takedown.replacing && is_confirmed(cx) {
+            return Some(draining::suspend(facts, cx, wait));
+        }
+        self.takedown.deadline = wait.until();
+        Some(Next::Stay(wait))
+    }
+
+    fn progress(&self, cx: &Context) -> Wait {
+        let what = self.takedown.what();
+        let trouble = self
+            .takedown
+            .replacing
+            .then(|| cx.machine_trouble())
+            .flatten();
+        let report = trouble.or_else(|| cx.vm_report(|_| true));
+        match report.map(|it| (it.outcome, it.message.clone())) {
+            Some((Outcome::Refused, cause)) => Wait::DeleteRefused { what, cause },
+            Some((Outcome::Retrying, cause)) => {
+                Wait::Deleting(format!("the {what} could not be deleted yet: {cause}"))
             }
-            (
-                None,
-                Some(Report {
-                    outcome: Outcome::Retrying,
-                    message,
-                    ..
-                }),
-            ) => Wait::Deleting(format!("the {what} could not be deleted yet: {message}")),
-            (None, _) => Wait::Deleting(
+            _ => Wait::Deleting(
                 self.said
                     .clone()
                     .unwrap_or_else(|| "the delete has not been seen yet".to_owned()),
             ),
-        };
-        self.takedown.wait(cx, wait)
+        }
     }
 
     /// A record whose VM has no new VMI yet is stored as this stage too, and its command starts the VM.
     pub(super) fn desired(&self, facts: &Facts, cx: &Context) -> Desired {
         let mut desired = self.takedown.desired(facts, cx);
-        let machine = cx.named_machine.filter(|machine| !machine.deleting);
-        match &self.takedown.replacement {
-            _ if self.calling_off => desired.vm = Some(VmIntent::Confirm),
-            None => {
-                desired.vm = Some(VmIntent::Restart {
-                    forced: facts.orders.forced,
-                })
-            }
-            Some(Replacement {
-                machine_uid: uid, ..
-            }) => {
-                desired.vm = machine.map(|_| VmIntent::Confirm);
-                if machine.is_some_and(|it| it.uid == *uid)
-                    && (is_confirmed(cx) || fault!("delete-machine-unconfirmed"))
-                {
-                    desired.machine = Some(MachineCommand::Delete { uid: uid.clone() });
-                }
+        let forced = facts.orders.forced;
+        let replacing = self.takedown.replacing;
+        if self.calling_off || self.held {
+            desired.vm = (self.calling_off || !replacing).then_some(VmIntent::Confirm);
+            return desired;
+        }
+        desired.needs_room = !forced && !facts.pinned;
+        if !replacing {
+            desired.vm = Some(VmIntent::Restart { forced });
+        } else if let Some(machine) = cx
+            .named_machine
+            .filter(|_| !self.takedown.machine_is_deleted(cx))
+        {
+            desired.vm = Some(VmIntent::Confirm);
+            if is_confirmed(cx) || fault!("delete-machine-unconfirmed") {
+                desired.machine = Some(MachineCommand::Delete {
+                    uid: machine.uid.clone(),
+                });
             }
         }
         desired
@@ -163,32 +194,40 @@ fn is_confirmed(cx: &Context) -> bool {
 
 impl Takedown {
     fn what(&self) -> &'static str {
-        if self.replacement.is_some() {
-            "Machine"
-        } else {
-            "VMI"
-        }
+        if self.replacing { "Machine" } else { "VMI" }
     }
 
-    /// It looks at the Machine also without a grant, for lack of which nothing is deleted.
+    /// By anyone. It looks at the Machine also without a grant, for lack of which nothing is deleted.
     pub(super) fn machine_is_deleted(&self, cx: &Context) -> bool {
         let is_gone = |uid: &String| {
             cx.named_machine
                 .is_none_or(|it| it.deleting || it.uid != *uid)
         };
-        self.replacement
+        self.machine
             .as_ref()
             .is_some_and(|it| is_gone(&it.machine_uid))
     }
 
-    pub(super) fn window_has_ended(&mut self, cx: &Context) -> bool {
-        cx.clock
-            .passed(*self.deadline.get_or_insert(cx.deadline(cx.rules.r#return)))
+    /// The return window starts afresh when the VM can return.
+    pub(super) fn stop_window(&mut self) {
+        self.deadline = None;
+        self.overdue = false;
     }
 
     /// Waits inside the return window, or past it with an alert.
-    pub(super) fn wait(&mut self, cx: &Context, wait: Wait) -> Next {
-        self.overdue = self.window_has_ended(cx);
+    pub(super) fn wait(&mut self, facts: &mut Facts, cx: &Context, wait: Wait) -> Next {
+        let window = cx.rules.r#return;
+        let deadline = self.deadline.get_or_insert(cx.deadline(window));
+        self.overdue = match self.overdue {
+            true => cx.clock.passed(*deadline),
+            false => window::has_ended(
+                cx,
+                deadline,
+                window,
+                Needs::Infra,
+                &mut facts.window_extended,
+            ),
+        };
         Next::Stay(if self.overdue {
             Wait::Overdue(wait.into())
         } else {
@@ -198,10 +237,13 @@ impl Takedown {
 
     /// What is asked for until the node is back.
     pub(super) fn desired(&self, facts: &Facts, cx: &Context) -> Desired {
+        // A new Machine would find no host either, and the old one's disks would be gone.
+        let vmi = cx.vm.and_then(|vm| vm.vmi.as_ref());
+        let unplaced = vmi.is_some_and(|it| it.host.is_none() || it.uid == cx.spec.vmi.uid);
         Desired {
             node: desired::cordon(facts, cx).map(NodeIntent::Cordon),
             notice: desired::notice(facts, "It is being restarted now."),
-            skips_remediation: !self.overdue,
+            skips_remediation: !self.overdue || unplaced,
             ..Desired::default()
         }
     }

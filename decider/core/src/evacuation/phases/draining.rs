@@ -1,55 +1,72 @@
 //! Draining: the node holds a slot, its pods leave, and it goes through the gates before a delete.
 
 use decant_guards::{BlockerCause, fault};
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Next, deleting};
+use super::{Next, deleting, drained, waiting};
 use crate::{
-    clock::show,
+    clock::{after, show},
     command::{Action, DrainWindow, NodeCommand, NodeIntent, Target},
     evacuation::{
         context::{Context, Running, Visibility},
         desired::{self, Desired},
-        gates::{self, BEFORE_DELETE, Candidate, Effect},
+        gates::{self, Effect},
         record::{DrainProgress, FallbackCause},
         state::{Draining, Facts, Stage, Waiting},
         wait::Wait,
+        window::{self, Needs},
     },
-    view::{Owner, Report},
+    view::Report,
 };
 
+/// From a volume's detachment in the guest until KubeVirt calls the VMI migratable again.
+const UNPLUG_TIME: SignedDuration = SignedDuration::from_secs(30);
+/// No pod is forced while a gate is shut. When it opens late, the pods have this long to shut down.
+const LATE_GRACE: SignedDuration = SignedDuration::from_mins(2);
+
 pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running) -> Next {
-    deleting::note_pinning(facts, it);
+    deleting::note_pinning(facts, cx, it);
     let inherited = facts
         .inherited
         .deadline
         .take()
         .filter(|deadline| *deadline > cx.now());
-    let deadline = inherited.or(Some(cx.deadline(cx.rules.drain)));
+    Next::Enter(stage(cx, inherited), Wait::DrainBegun)
+}
+
+pub(super) fn resume(cx: &Context, cause: String) -> Next {
+    Next::Enter(stage(cx, None), Wait::DrainResumed(cause))
+}
+
+fn stage(cx: &Context, deadline: Option<Timestamp>) -> Stage {
+    let deadline = deadline.or(Some(cx.deadline(cx.rules.drain)));
+    Stage::Draining(Draining {
+        since: cx.now(),
+        deadline,
+        drained_at: None,
+        held: false,
+    })
+}
+
+/// The tenant gets the node back. The drain has a whole window when it starts again.
+pub(super) fn suspend(facts: &mut Facts, cx: &Context, why: Wait) -> Next {
+    facts.note_fallback(
+        FallbackCause::DeadlineUnreadable,
+        "its drain had begun".to_owned(),
+        cx.now(),
+    );
+    // What the drain has cost the tenant stays on record.
+    facts
+        .drain
+        .take_if(|it| it.pods_forced == 0 && it.pods_lost == 0);
     Next::Enter(
-        Stage::Draining(Draining {
-            since: cx.now(),
-            deadline,
-        }),
-        Wait::DrainBegun,
+        Stage::Waiting(Waiting::default()),
+        Wait::Suspended(why.into()),
     )
 }
 
 impl Draining {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Next {
-        let shut = gates::first_shut(BEFORE_DELETE, &mut Candidate::new(cx, facts, it));
-        if let Some((_, Effect::CallsOff)) = shut {
-            // The tenant gets the node back. The drain has a whole window when it starts again.
-            facts.note_fallback(
-                FallbackCause::DeadlineUnreadable,
-                "its drain had begun".to_owned(),
-                cx.now(),
-            );
-            facts.drain = None;
-            return Next::Enter(Stage::Waiting(Waiting::default()), Wait::Suspended);
-        }
-        let expired = cx
-            .clock
-            .passed(*self.deadline.get_or_insert(cx.deadline(cx.rules.drain)));
         // Once it is cordoned the node stays the same, whatever a tenant does to the other Nodes.
         if facts.node.is_none() {
             facts.node = cx.find_node(facts, it);
@@ -58,30 +75,75 @@ impl Draining {
         if let Some(progress) = report.and_then(|report| report.drain.as_ref()) {
             facts.drain = Some(progress.clone());
         }
-        if let Some((wait, _)) = shut {
-            return Next::Stay(wait);
+        let shut;
+        (shut, facts.tenant.stalled_since) = gates::at_delete(facts, cx, it);
+        if let Some((why, Effect::CallsOff)) = shut {
+            return suspend(facts, cx, why);
+        }
+        let drained =
+            report.is_some_and(|report| report.is_done() || fault!("any-report-is-drained"));
+        let expired = self.window_has_ended(facts, cx);
+        if (drained || expired)
+            && let Some(next) = drained::enter(facts, cx, it, drained)
+        {
+            return next;
+        }
+        match shut {
+            Some((wait, _)) if expired => {
+                self.held = true;
+                return Next::Stay(Wait::HeldAtDelete(wait.into()));
+            }
+            Some((wait, _)) => return Next::Stay(wait),
+            None if drained => return self.finish(facts, cx, it, expired),
+            None => {}
         }
 
-        if report.is_some_and(|report| report.is_done() || fault!("any-report-is-drained")) {
-            if !expired && cx.machine().is_some_and(|it| it.remediation.is_possible()) {
-                let trouble = cx.machine_trouble().map(|report| report.message.clone());
-                return Next::Stay(Wait::HoldingRemediation(trouble));
-            }
-            return deleting::enter(facts, cx, it, "the node is drained");
-        }
         let wait = not_drained(facts, cx, it, report);
-        if !expired || matches!(cx.visibility(), Visibility::Awaited(_)) {
+        if !expired {
             Next::Stay(wait)
-        } else if cx.forces(facts) || fault!("force-under-hold") {
+        } else if !cx.forces(facts) && !fault!("force-under-hold") {
+            Next::Stay(Wait::DrainTimeout(wait.into()))
+        } else if self.held && !facts.window_extended && cx.sees_guest() {
+            facts.window_extended = true;
+            self.deadline = Some(cx.deadline(cx.rules.drain.min(LATE_GRACE)));
+            self.step(facts, cx, it)
+        } else {
             deleting::enter(
                 facts,
                 cx,
                 it,
                 &format!("the drain window ran out ({})", wait.message()),
             )
-        } else {
-            Next::Stay(Wait::DrainTimeout(wait.into()))
         }
+    }
+
+    fn window_has_ended(&mut self, facts: &mut Facts, cx: &Context) -> bool {
+        let deadline = self.deadline.get_or_insert(cx.deadline(cx.rules.drain));
+        // An extension that began before the agent is back would be used up waiting for it.
+        let awaited = matches!(cx.visibility(), Visibility::Awaited(_));
+        !awaited
+            && window::has_ended(
+                cx,
+                deadline,
+                cx.rules.drain,
+                Needs::InfraAndGuest,
+                &mut facts.window_extended,
+            )
+    }
+
+    /// The node is drained, and every gate is open.
+    fn finish(&mut self, facts: &mut Facts, cx: &Context, it: Running, expired: bool) -> Next {
+        if it.vmi.hotplug_blocks_migration && drained::is_worth_trying(facts, true) && !expired {
+            let since = *self.drained_at.get_or_insert(cx.now());
+            if !cx.clock.passed(after(since, UNPLUG_TIME)) {
+                return Next::Stay(Wait::Unplugging);
+            }
+        }
+        if !expired && cx.machine().is_some_and(|it| it.remediation.is_possible()) {
+            let trouble = cx.machine_trouble().map(|report| report.message.clone());
+            return Next::Stay(Wait::HoldingRemediation(trouble));
+        }
+        deleting::enter(facts, cx, it, "the node is drained")
     }
 
     pub(super) fn desired(&self, facts: &Facts, cx: &Context) -> Desired {
@@ -89,7 +151,10 @@ impl Draining {
         let intent = |cordon| match self.deadline {
             Some(deadline) => {
                 // Pods are deleted past their PDBs only to spare them a delete that is certain.
-                let force = forces && delete_is_certain(facts, cx);
+                let force = forces
+                    && cx
+                        .running()
+                        .is_some_and(|it| delete_is_certain(facts, cx, it));
                 NodeIntent::Drain(
                     cordon,
                     DrainWindow {
@@ -112,19 +177,16 @@ impl Draining {
             vm: desired::withdraw(facts, cx, true),
             node: desired::cordon(facts, cx).map(intent),
             notice: desired::notice(facts, &when),
-            machine: None,
             skips_remediation: true,
+            ..Desired::default()
         }
     }
 }
 
-fn delete_is_certain(facts: &Facts, cx: &Context) -> bool {
-    cx.vm.is_some_and(|vm| {
-        let mut problems = vm.preflight.iter().flat_map(|it| &it.disk_problems);
-        let comes_back =
-            vm.owner == Owner::Active && !problems.any(|it| it.on_restart && !it.plan_only);
-        (comes_back || facts.orders.forced) && vm.vmi.as_ref().is_some_and(|vmi| !vmi.post_copy)
-    })
+fn delete_is_certain(facts: &Facts, cx: &Context, it: Running) -> bool {
+    let migrates_first =
+        drained::is_worth_trying(facts, false) && waiting::could_migrate(facts, cx, it);
+    !migrates_first && gates::at_delete(facts, cx, it).0.is_none()
 }
 
 fn drain_report<'a>(facts: &Facts, cx: &Context<'a>) -> Option<&'a Report> {

@@ -38,6 +38,11 @@ pub(super) fn migrated(facts: &Facts, vmi: &Vmi) -> Next {
         vmi.host.clone().unwrap_or_default()
     );
     match facts.fallback {
+        Some(_) if facts.attempts.after_drain => end(
+            Phase::Migrated,
+            Reason::Migrated,
+            format!("{moved} after its node was drained, and needs no restart"),
+        ),
         Some(_) => end(
             Phase::Migrated,
             Reason::LateSuccess,

@@ -1,15 +1,17 @@
 //! Migrating: a migration has started, and has until the deadline to end. It needs no command.
 
 use decant_guards::fault;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Next, ended, queued, waiting};
 use crate::{
     evacuation::{
         context::{Context, Running},
+        desired::{self, Desired},
         record::{FallbackCause, Phase, Reason},
         state::{Facts, Migrating, Stage},
         wait::Wait,
+        window::{self, Needs},
     },
     view::{Migration, MigrationState},
 };
@@ -27,9 +29,7 @@ pub(super) fn enter(
         facts.migration = None;
     }
     facts.followed = (!ours).then(|| migration.name.clone());
-    let deadline = inherited.or(Some(
-        cx.deadline(cx.rules.migration_window(it.vmi.memory_bytes)),
-    ));
+    let deadline = inherited.or(Some(cx.deadline(cx.rules.migration_window(it.vmi))));
     Next::Enter(
         Stage::Migrating(Migrating { deadline }),
         running(migration.name.clone(), ours),
@@ -53,8 +53,12 @@ impl Migrating {
             }
             return failed(facts, cx, &name, migration);
         }
-        let timeout = (FallbackCause::MigrationTimeout, "did not end");
-        match past_window(facts, cx, it, self.deadline, migration, timeout) {
+        let timeout = (
+            cx.rules.migration_window(it.vmi),
+            FallbackCause::MigrationTimeout,
+            "did not end",
+        );
+        match past_window(facts, cx, it, &mut self.deadline, migration, timeout) {
             Some(next) => next,
             None if it.vmi.post_copy => Next::Stay(Wait::PostCopyInWindow),
             None => Next::Stay(running(name, ours)),
@@ -81,6 +85,15 @@ pub(super) fn failed(
         Some("") => format!("migration {name} failed"),
         Some(cause) => format!("migration {name} failed: {cause}"),
     };
+    facts.attempts.failed += 1;
+    if facts.attempts.failed < cx.rules.migration_attempts && !fault!("no-second-attempt") {
+        return queued::enter_again(
+            facts,
+            cx,
+            queued::RETRY_PAUSE,
+            Wait::MigratingAgain(message),
+        );
+    }
     waiting::fall_back(facts, cx, FallbackCause::MigrationFailed, message)
 }
 
@@ -89,11 +102,16 @@ pub(super) fn past_window(
     facts: &mut Facts,
     cx: &Context,
     it: Running,
-    deadline: Option<Timestamp>,
+    deadline: &mut Option<Timestamp>,
     migration: Option<&Migration>,
-    (cause, what): (FallbackCause, &str),
+    (window, cause, what): (SignedDuration, FallbackCause, &str),
 ) -> Option<Next> {
-    if deadline.is_some_and(|deadline| !cx.clock.passed(deadline)) && !fault!("give-up-early") {
+    let extended = &mut facts.window_extended;
+    if deadline
+        .as_mut()
+        .is_some_and(|it| !window::has_ended(cx, it, window, Needs::Infra, extended))
+        && !fault!("give-up-early")
+    {
         return None;
     }
     Some(if it.vmi.post_copy && !fault!("give-up-in-post-copy") {
@@ -121,4 +139,11 @@ pub(super) fn past_window(
             message.to_owned(),
         )
     })
+}
+
+pub(super) fn desired(facts: &Facts) -> Desired {
+    Desired {
+        notice: desired::notice_while_migrating(facts),
+        ..Desired::default()
+    }
 }

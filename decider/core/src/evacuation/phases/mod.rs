@@ -1,6 +1,7 @@
 //! One file for each stage: how it is entered, its step, and the commands that it wants.
 
 mod deleting;
+mod drained;
 mod draining;
 mod ended;
 mod migrating;
@@ -42,6 +43,7 @@ pub(super) fn step(stage: &mut Stage, facts: &mut Facts, cx: &Context, has_turn:
         Stage::Migrating(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Waiting(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Draining(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
+        Stage::Drained(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Deleting(stage) => stage.step(facts, cx),
         Stage::Returning(stage) => stage.step(facts, cx),
         Stage::Ended(stage) => stage.step(cx),
@@ -51,8 +53,10 @@ pub(super) fn step(stage: &mut Stage, facts: &mut Facts, cx: &Context, has_turn:
 pub(super) fn desired(stage: &Stage, facts: &Facts, cx: &Context) -> Desired {
     match stage {
         Stage::Undecided => waiting::desired(&Default::default(), facts, cx),
-        Stage::Queued(_) | Stage::Migrating(_) => Desired::default(),
-        Stage::Submitted(_) => submitted::desired(cx),
+        Stage::Queued(_) => queued::desired(facts, cx),
+        Stage::Submitted(_) => submitted::desired(facts, cx),
+        Stage::Migrating(_) => migrating::desired(facts),
+        Stage::Drained(stage) => stage.desired(facts, cx),
         Stage::Waiting(stage) => waiting::desired(&stage.forecast, facts, cx),
         Stage::Draining(stage) => stage.desired(facts, cx),
         Stage::Deleting(stage) => stage.desired(facts, cx),

@@ -2,7 +2,7 @@
 
 use decant_guards::fault;
 
-use super::{Next, ended};
+use super::{Next, deleting, ended};
 use crate::{
     clock::after,
     evacuation::{
@@ -10,28 +10,43 @@ use crate::{
         desired::{self, Desired},
         record::{Phase, Reason, Replacement},
         state::{Facts, Returning},
-        wait::Wait,
+        wait::{Wait, held_by},
     },
     view::{Node, Owner, Report, Vm},
 };
 
-/// The node that is back, or `None` if its VMI is Ready and there is no node to look at.
-type Back<'a> = Result<Option<&'a Node>, Wait>;
+enum Back<'a> {
+    Node(&'a Node),
+    /// Its VMI is Ready, and there is no node to look at.
+    Unverified,
+    /// The guest has all that it asks for without this node.
+    NotNeeded(String),
+}
 
 impl Returning {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
-        let replacing = self.takedown.replacement.is_some();
-        let done = if replacing {
+        let takedown = &mut self.takedown;
+        // A record of 0.1 names no Machine for a restart.
+        takedown.machine = takedown.machine.take().or_else(|| deleting::machine_of(cx));
+        let replaced = takedown.machine_is_deleted(cx);
+        if takedown.replacing && !replaced && cx.vm.is_some_and(|vm| vm.owner == Owner::Active) {
+            // Someone else took the VMI down first, so its Machine is never confirmed for deletion.
+            // Our own delete also stops the VM, and may show there first.
+            return ended::gone();
+        }
+        let done = if takedown.replacing || replaced {
             Phase::Replaced
         } else {
             Phase::Restarted
         };
         // The order frees the slot at once. The record goes on until the VM has been started again.
-        let started = replacing
-            || self.new_vmi.is_some()
+        let startable = !takedown.replacing && cx.vm.is_some_and(|vm| vm.owner == Owner::Active);
+        let started = self.new_vmi.is_some()
             || (cx.vm.is_some_and(|vm| vm.vmi.is_some()) && cx.running().is_none())
             || cx.vm_report(|_| true).is_some_and(Report::is_done);
-        if started && let Some(order) = &facts.orders.release {
+        if (started || !startable)
+            && let Some(order) = &facts.orders.release
+        {
             return ended::end(
                 done,
                 Reason::Released,
@@ -45,49 +60,60 @@ impl Returning {
                 "a later evacuation of the VM has taken over its slot",
             );
         }
-        // Someone else took the VMI down first, so its Machine is never confirmed for deletion. Our
-        // own delete also stops the VM, and may show there first.
-        let active = cx.vm.filter(|vm| vm.owner == Owner::Active);
-        if replacing
-            && !self.takedown.machine_is_deleted(cx)
-            && (active.is_some() || self.takedown.window_has_ended(cx))
-        {
-            return ended::gone();
-        }
-        let back = match (&mut self.takedown.replacement, active) {
-            (Some(replacement), _) => replaced(replacement, cx),
-            (None, Some(vm)) => self.restarted(facts, cx, vm),
-            (None, None) => return ended::gone(),
+        let back = match (&mut takedown.machine, cx.vm) {
+            (Some(machine), _) if replaced || takedown.replacing => successor(machine, cx),
+            (_, Some(vm)) if vm.owner == Owner::Active => self.restarted(facts, cx, vm),
+            _ if fault!("removed-vm-frees-slot") => return ended::gone(),
+            (Some(_), _) => Err(Wait::AwaitingVm(
+                "someone else has stopped or removed the VM, and its Machine is still there"
+                    .to_owned(),
+            )),
+            // Its owner wants it down, so the guest should have one node less.
+            (None, Some(vm)) if !vm.deleted => return ended::gone(),
+            (None, _) if is_made_up_for(takedown.nodes_before, cx) => return ended::gone(),
+            (None, _) => Err(Wait::AwaitingNode(
+                "someone else has removed the VM, and the guest has no new node in its place"
+                    .to_owned(),
+            )),
         };
         match back {
-            Ok(None) => ended::end(
+            Ok(Back::Unverified) => ended::end(
                 done,
                 Reason::Unverified,
                 "the new VMI is Ready; its node could not be checked",
             ),
-            Ok(Some(node)) => self.settle(cx, node).unwrap_or_else(|| {
-                ended::end(
-                    done,
-                    Reason::Recovered,
-                    "the node is back, Ready and schedulable",
-                )
+            Ok(Back::NotNeeded(why)) => ended::end(done, Reason::Recovered, why),
+            Ok(Back::Node(node)) => self.settle(facts, cx, node).unwrap_or_else(|| {
+                let message = if replaced && !self.takedown.replacing {
+                    "someone else deleted the Machine, and its successor's node is Ready"
+                } else {
+                    "the node is back, Ready and schedulable"
+                };
+                ended::end(done, Reason::Recovered, message)
             }),
-            Err(wait) => {
-                self.steady_since = None;
-                self.catching_up = false;
-                let pinned_down =
-                    facts.pinned && cx.host_cordoned == Some(true) && cx.running().is_none();
-                if pinned_down && matches!(wait, Wait::AwaitingVm(_)) {
-                    // Its return window starts when it can return.
-                    self.takedown.deadline = None;
-                    return Next::Stay(Wait::AwaitingHost);
-                }
-                self.takedown.wait(cx, wait)
-            }
+            Err(wait) => self.keep_waiting(facts, cx, wait),
         }
     }
 
-    fn restarted<'a>(&mut self, facts: &Facts, cx: &Context<'a>, vm: &Vm) -> Back<'a> {
+    fn keep_waiting(&mut self, facts: &mut Facts, cx: &Context, wait: Wait) -> Next {
+        self.steady_since = None;
+        self.catching_up = false;
+        let pinned_down = facts.pinned && cx.host_cordoned == Some(true) && cx.running().is_none();
+        let wait = match wait {
+            Wait::AwaitingVm(_) | Wait::Unschedulable(_) if pinned_down => Wait::AwaitingHost,
+            Wait::Unschedulable(_) => wait,
+            _ => return self.takedown.wait(facts, cx, wait),
+        };
+        self.takedown.stop_window();
+        Next::Stay(wait)
+    }
+
+    fn restarted<'a>(
+        &mut self,
+        facts: &Facts,
+        cx: &Context<'a>,
+        vm: &Vm,
+    ) -> Result<Back<'a>, Wait> {
         let Some(vmi) = vm.vmi.as_ref().filter(|vmi| vmi.uid != cx.spec.vmi.uid) else {
             return Err(Wait::AwaitingVm(match cx.vm_report(|_| true) {
                 Some(report) if report.is_failing() => {
@@ -97,6 +123,13 @@ impl Returning {
             }));
         };
         self.new_vmi.get_or_insert_with(|| vmi.uid.clone());
+        if let Some(lack) = vmi
+            .unschedulable
+            .clone()
+            .filter(|_| !fault!("unschedulable-is-overdue"))
+        {
+            return Err(Wait::Unschedulable(lack));
+        }
         if !vm.is_up() {
             return Err(Wait::AwaitingVm("the new VMI is not Ready".to_owned()));
         }
@@ -107,7 +140,7 @@ impl Returning {
                 ));
             }
             (Visibility::Full, Some(before)) => before,
-            (Visibility::Full | Visibility::Away, _) => return Ok(None),
+            (Visibility::Full | Visibility::Away, _) => return Ok(Back::Unverified),
         };
         let matched = || Some(cx.guest.node_of(&cx.vm_id)?.1);
         let lack = match cx.guest.nodes.get(&before.name).or_else(matched) {
@@ -120,13 +153,16 @@ impl Returning {
             Some(node) if before.address_matched && !node.shares_address(vmi) => {
                 "does not have the new VMI's address"
             }
-            Some(node) => return Ok(Some(node)),
+            Some(_) if cx.machine().is_some_and(|it| !cx.guest.etcd_is_well(it)) => {
+                "has no healthy etcd member"
+            }
+            Some(node) => return Ok(Back::Node(node)),
         };
         Err(Wait::AwaitingNode(format!("node {} {lack}", before.name)))
     }
 
     /// What is still awaited of a node that is back.
-    fn settle(&mut self, cx: &Context, node: &Node) -> Option<Next> {
+    fn settle(&mut self, facts: &mut Facts, cx: &Context, node: &Node) -> Option<Next> {
         let now = cx.now();
         self.back_at.get_or_insert(now);
         let settled = after(*self.steady_since.get_or_insert(now), cx.rules.settle);
@@ -136,7 +172,7 @@ impl Returning {
             .is_some_and(|cordon| cordon.evacuation == *cx.id)
         {
             self.catching_up = node.held;
-            return Some(self.takedown.wait(cx, Wait::Uncordoning));
+            return Some(self.takedown.wait(facts, cx, Wait::Uncordoning));
         }
         let hold_ends = node
             .held
@@ -163,39 +199,64 @@ impl Returning {
     }
 }
 
-/// Looks for a newer Machine of the pool that serves, and claims it.
-fn replaced<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Back<'a> {
+/// Looks for a newer Machine of the pool that serves, and claims it. None comes after a scale-down,
+/// nor when a rollout has made it already, so a pool that is whole ends the wait too.
+fn successor<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back<'a>, Wait> {
     if cx.vm.is_some_and(|vm| vm.vmi.is_some()) {
-        return Err(Wait::AwaitingVm(
-            "Cluster API is deleting the Machine".to_owned(),
-        ));
+        let hooks = cx
+            .named_machine
+            .map_or(String::new(), |it| held_by(&it.hooks));
+        return Err(Wait::AwaitingVm(format!(
+            "Cluster API is deleting the Machine{hooks}"
+        )));
     }
     cx.interest.set(Some(Interest::Any));
-    let (guest, visibility) = (cx.guest, cx.visibility());
-    let newer = guest.pools.get(&replacement.pool).rev();
+    let (guest, visibility, pool) = (cx.guest, cx.visibility(), &replacement.pool);
+    if let Visibility::Awaited(_) = visibility {
+        return Err(Wait::AwaitingNode(
+            "waiting a little for the guest's agent".to_owned(),
+        ));
+    }
+    let newer = guest.pools.get(pool).rev();
     let newer = newer
         .take_while(|(created, _)| *created > replacement.newer_than)
         .map(|(_, id)| id);
-    let serving = newer
-        .filter(|id| !guest.machines[*id].deleting)
-        .filter_map(|id| {
-            let vm = guest
-                .vms_by_machine
-                .get(id)
-                .find(|vm| guest.members[*vm].vm.is_up())?;
-            let node = match visibility {
-                Visibility::Full => Some(guest.node_of(vm).filter(|(_, node)| node.ready)?.1),
-                Visibility::Awaited(_) => return None,
-                Visibility::Away => None,
-            };
-            (!cx.peers.is_claimed(id, cx.id) || fault!("share-a-successor")).then_some((id, node))
-        });
-    let Some((machine, node)) = serving.min_by_key(|(id, _)| *id) else {
-        return Err(Wait::AwaitingNode(format!(
-            "no new Machine of {} has a Ready node",
-            replacement.pool
-        )));
-    };
-    replacement.by = Some(machine.name.to_string());
-    Ok(node)
+    let unclaimed =
+        newer.filter(|id| !cx.peers.is_claimed(id, cx.id) || fault!("share-a-successor"));
+    let serving = unclaimed.filter_map(|id| match (guest.vm_up_for(id)?, visibility) {
+        (vm, Visibility::Full) => Some((
+            id,
+            Back::Node(guest.node_of(vm).filter(|(_, it)| it.ready)?.1),
+        )),
+        _ => Some((id, Back::Unverified)),
+    });
+    if let Some((machine, back)) = serving.min_by_key(|(id, _)| *id) {
+        replacement.by = Some(machine.name.to_string());
+        return Ok(back);
+    }
+    let serving = cx.budget(Interest::Any).serving_in(guest, pool);
+    let mut machines = guest.pools.get(pool).map(|(_, id)| &guest.machines[id]);
+    match guest.replicas.get(pool) {
+        Some(&replicas) if serving >= replicas && !fault!("pool-never-whole") => {
+            Ok(Back::NotNeeded(format!(
+                "{pool} has all the {replicas} Ready Machines that it asks for"
+            )))
+        }
+        None if guest.machines.is_empty() && guest.members.is_empty() => {
+            Ok(Back::NotNeeded("the cluster has been deleted".to_owned()))
+        }
+        _ if machines.any(|it| it.paused) => Err(Wait::AwaitingNode(format!(
+            "{pool} is paused, and makes no new Machine"
+        ))),
+        _ => Err(Wait::AwaitingNode(format!(
+            "no new Machine of {pool} has a Ready node"
+        ))),
+    }
+}
+
+/// The guest has as many nodes as before without this one, or has gone altogether.
+fn is_made_up_for(nodes_before: u32, cx: &Context) -> bool {
+    let budget = cx.budget(Interest::Any);
+    let nodes = (budget.size - budget.others_down).saturating_sub(1);
+    cx.guest.members.is_empty() || (cx.sees_guest() && nodes >= nodes_before as usize)
 }

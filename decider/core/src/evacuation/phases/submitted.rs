@@ -1,19 +1,23 @@
 //! Submitted: our VMIM is to exist, and has until the deadline to start.
 
-use jiff::Timestamp;
+use decant_guards::fault;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{Next, migrating, undecided, waiting};
+use super::{Next, migrating, queued, undecided, waiting};
 use crate::{
     command::VmIntent,
     evacuation::{
         context::{Context, Running},
-        desired::Desired,
+        desired::{self, Desired},
         record::{FallbackCause, migration_name},
         state::{Facts, Stage, Submitted},
         wait::Wait,
     },
-    view::{MigrationState, Outcome},
+    view::{Migration, MigrationState, Outcome},
 };
+
+/// Where only the scheduler says that there is no room, the only way to ask again is a new VMIM.
+const ROOM_PAUSE: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) fn enter(
     facts: &mut Facts,
@@ -21,19 +25,42 @@ pub(super) fn enter(
     it: Running,
     inherited: Option<Timestamp>,
 ) -> Next {
-    // If a record was deleted by hand, its VMIM is still ours to withdraw.
-    let name =
-        facts
-            .migration
-            .get_or_insert_with(|| match cx.peers.stray_migration(&cx.vm_id, it.vm) {
-                Some(stray) => stray.name.clone(),
-                None => migration_name(cx.id, cx.started_at),
-            });
+    let (stage, wait) = submit(facts, cx, it, inherited);
+    Next::Enter(Stage::Submitted(stage), wait)
+}
+
+pub(super) fn submit(
+    facts: &mut Facts,
+    cx: &Context,
+    it: Running,
+    inherited: Option<Timestamp>,
+) -> (Submitted, Wait) {
+    if facts.migration.is_none() || is_given_up(facts, cx) {
+        // If a record was deleted by hand, its VMIM is still ours to withdraw.
+        let stray = (facts.attempts.ended == 0)
+            .then(|| cx.peers.stray_migration(&cx.vm_id, it.vm))
+            .flatten();
+        facts.migration = Some(stray.map_or_else(|| next_name(facts, cx), |it| it.name.clone()));
+    }
+    facts.attempts.lacked_room = false;
     let deadline = inherited.or(Some(cx.deadline(cx.rules.submission)));
-    Next::Enter(
-        Stage::Submitted(Submitted { deadline }),
-        Wait::MigrationPending(name.clone()),
+    let name = facts.migration.clone().unwrap_or_default();
+    (
+        Submitted {
+            behind_others: false,
+            deadline,
+        },
+        Wait::MigrationPending(name),
     )
+}
+
+fn next_name(facts: &Facts, cx: &Context) -> String {
+    migration_name(cx.id, cx.started_at, facts.attempts.ended)
+}
+
+/// The VMIM that the record names is of an attempt that is over.
+pub(super) fn is_given_up(facts: &Facts, cx: &Context) -> bool {
+    facts.attempts.ended > 0 && facts.migration != Some(next_name(facts, cx))
 }
 
 impl Submitted {
@@ -52,6 +79,9 @@ impl Submitted {
             {
                 return next;
             }
+            if let Some(next) = unless_room(facts, cx, it, own) {
+                return next;
+            }
             if own.is_some_and(|own| own.state == MigrationState::Failed) {
                 return migrating::failed(facts, cx, &name, own);
             }
@@ -60,23 +90,77 @@ impl Submitted {
                 return waiting::fall_back(facts, cx, FallbackCause::MigrationRefused, message);
             }
         }
-        let timeout = (FallbackCause::SubmissionTimeout, "did not start");
-        if let Some(next) = migrating::past_window(facts, cx, it, self.deadline, own, timeout) {
+        if self.stands_in_line(cx, own) {
+            return Next::Stay(Wait::BehindOthers(name));
+        }
+        let timeout = (
+            cx.rules.submission,
+            FallbackCause::SubmissionTimeout,
+            "did not start",
+        );
+        if let Some(next) = migrating::past_window(facts, cx, it, &mut self.deadline, own, timeout)
+        {
             return next;
         }
-        Next::Stay(match (own, it.vm.unfinished_migrations().next(), outcome) {
-            (None, Some(other), _) => Wait::OtherMigrationPending(other.name.clone()),
-            (None, _, Some((Outcome::Retrying, cause))) => {
-                Wait::MigrationNotCreated { name, cause }
-            }
-            _ => Wait::MigrationPending(name),
-        })
+        let held_up = own.and_then(|own| own.held_up.clone());
+        Next::Stay(
+            match (own, held_up, it.vm.unfinished_migrations().next(), outcome) {
+                (_, Some(cause), ..) => Wait::MigrationHeldUp { name, cause },
+                (None, _, Some(other), _) => Wait::OtherMigrationPending(other.name.clone()),
+                (None, _, _, Some((Outcome::Retrying, cause))) => {
+                    Wait::MigrationNotCreated { name, cause }
+                }
+                _ => Wait::MigrationPending(name),
+            },
+        )
+    }
+
+    /// KubeVirt's own evacuations have a priority that nobody else may set, and overtake ours. The
+    /// window starts afresh once ours could have a slot.
+    fn stands_in_line(&mut self, cx: &Context, own: Option<&Migration>) -> bool {
+        let behind = own
+            .is_none_or(|own| own.is_unfinished() && !own.has_target && own.held_up.is_none())
+            && cx
+                .peers
+                .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.now())
+            && !fault!("submission-runs-in-line");
+        let expired = self
+            .deadline
+            .is_some_and(|deadline| cx.clock.passed(deadline));
+        if (behind && expired) || (self.behind_others && !behind) {
+            self.deadline = Some(cx.deadline(cx.rules.submission));
+        }
+        self.behind_others = behind && self.deadline.is_some();
+        self.deadline
+            .inspect(|deadline| cx.clock.wake_at(*deadline));
+        self.behind_others
     }
 }
 
-pub(super) fn desired(cx: &Context) -> Desired {
+/// A migration that has nowhere to go is withdrawn, and is no attempt.
+fn unless_room(
+    facts: &mut Facts,
+    cx: &Context,
+    it: Running,
+    own: Option<&Migration>,
+) -> Option<Next> {
+    if cx.pinned(it.vm).is_some() {
+        return queued::unless_migratable(facts, cx, it);
+    }
+    let wait = Wait::NoRoom(it.vm.lack_of_room()?.clone());
+    facts.attempts.lacked_room = own.is_some_and(|own| own.unschedulable.is_some());
+    let pause = if facts.attempts.lacked_room {
+        ROOM_PAUSE
+    } else {
+        queued::RETRY_PAUSE
+    };
+    Some(queued::enter_again(facts, cx, pause, wait))
+}
+
+pub(super) fn desired(facts: &Facts, cx: &Context) -> Desired {
     Desired {
         vm: cx.observed().is_none().then_some(VmIntent::Migrate),
+        notice: desired::notice_while_migrating(facts),
         ..Desired::default()
     }
 }

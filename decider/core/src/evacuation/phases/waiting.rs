@@ -1,6 +1,9 @@
 //! Waiting: it has given up on migrating, and goes through the gates before a drain.
 
-use super::{Next, draining};
+use decant_guards::fault;
+use jiff::SignedDuration;
+
+use super::{Next, draining, queued};
 use crate::{
     clock::show,
     command::NodeIntent,
@@ -8,11 +11,19 @@ use crate::{
         context::{Context, Running},
         desired::{self, Desired},
         gates::{self, BEFORE_DRAIN, Candidate, Effect},
-        record::{FallbackCause, InheritedCordon},
+        record::{Fallback, FallbackCause, InheritedCordon},
         state::{Facts, Forecast, Stage, Waiting},
         wait::Wait,
     },
+    view::Owner,
 };
+
+/// A drain that has waited this long tries to migrate once more before it begins. It does so again
+/// only after a long wait, such as for the weekend, since each try delays the host.
+const FIRST_LOOK_AFTER: SignedDuration = SignedDuration::from_secs(15);
+const LATER_LOOKS_AFTER: SignedDuration = SignedDuration::from_hours(1);
+/// A VMI whose conditions flap must still leave its host.
+const MOST_LOOKS: u32 = 3;
 
 pub(super) fn fall_back(
     facts: &mut Facts,
@@ -27,31 +38,76 @@ pub(super) fn fall_back(
     )
 }
 
+/// Whether a migration could start now, and its last one is out of the way.
+pub(super) fn could_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
+    !facts.orders.forced
+        && it.vmi.is_live()
+        && !it.vmi.migrating
+        && it.vm.owner == Owner::Active
+        && it.vm.preflight.is_some()
+        && it.vm.lack_of_room().is_none()
+        && !it.vm.has_unfinished_migration()
+        && queued::obstacle(cx, it).is_none()
+}
+
+/// Goes back to migrating if the cause of the fallback has gone, or may have (invariant 3).
+fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) -> Option<Next> {
+    let Fallback { cause, at, .. } = *facts.fallback.as_ref()?;
+    let looks = facts.attempts.second_looks;
+    let waited = cx.now().duration_since(at)
+        >= if looks == 0 {
+            FIRST_LOOK_AFTER
+        } else {
+            LATER_LOOKS_AFTER
+        };
+    let why = match cause {
+        FallbackCause::NotMigratable => "the VMI can migrate now",
+        _ if cause.is_failed_migration() && may_drain && waited => {
+            "the drain has waited since the last migration"
+        }
+        _ => return None,
+    };
+    if looks >= MOST_LOOKS
+        || cx.observed().is_some()
+        || !could_migrate(facts, cx, it)
+        || fault!("no-second-look")
+    {
+        return None;
+    }
+    facts.fallback = None;
+    facts.attempts.second_looks += 1;
+    Some(queued::enter_again(
+        facts,
+        cx,
+        SignedDuration::ZERO,
+        Wait::MigratingAgain(why.to_owned()),
+    ))
+}
+
 impl Waiting {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Next {
+        if let Some(next) = second_look(facts, cx, it, false) {
+            return next;
+        }
         let mut candidate = Candidate::new(cx, facts, it);
         candidate.node = cx.find_node(facts, it);
-        candidate.stalled_since = self.stalled_since;
         let shut = gates::first_shut(BEFORE_DRAIN, &mut candidate);
         let warning = shut.is_none().then(|| gates::warning(&candidate));
         let Candidate {
             node,
             tenant,
-            stalled_since,
+            window_extended,
             forecast,
             ..
         } = candidate;
         let until = shut.as_ref().and_then(|(wait, _)| wait.until());
-        *self = Self {
-            until,
-            forecast,
-            stalled_since,
-        };
+        *self = Self { until, forecast };
 
         if let Some((wait, Effect::CallsOff)) = shut {
-            facts.tenant.announced_at = None;
-            // The preflight takes a moment, for which CAPK's cordon is not lifted and set again.
+            // The preflight takes a moment, for which nothing is withdrawn and set again.
             if !matches!(wait, Wait::CheckingPreflight) {
+                facts.tenant.announced_at = None;
+                facts.tenant.notice_given = 0;
                 facts
                     .inherited
                     .cordon
@@ -61,11 +117,14 @@ impl Waiting {
         }
         facts.node = node;
         facts.tenant = tenant;
+        facts.window_extended = window_extended;
         if let Some((wait, _)) = shut {
             return Next::Stay(wait);
         }
-        facts.warning = warning.flatten();
-        draining::enter(facts, cx, it)
+        second_look(facts, cx, it, true).unwrap_or_else(|| {
+            facts.warning = warning.flatten();
+            draining::enter(facts, cx, it)
+        })
     }
 }
 

@@ -10,7 +10,7 @@ mod status;
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ use crate::{
 const MIGRATION_PREFIX: &str = "decant-";
 const MIGRATION_DIGITS: usize = 16;
 
+/// Longer than the hour that kured waits between its tries by default.
+const CARRIED_FOR: SignedDuration = SignedDuration::from_hours(2);
+
 pub(crate) fn is_our_migration(name: &str) -> bool {
     name.strip_prefix(MIGRATION_PREFIX).is_some_and(|digits| {
         digits.len() == MIGRATION_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -31,11 +34,12 @@ pub(crate) fn is_our_migration(name: &str) -> bool {
 
 /// The name for an evacuation's VMIM. The start time is part of it because KubeVirt keeps finished
 /// VMIMs for longer than we may keep the records that count the attempts.
-pub(crate) fn migration_name(id: &EvacuationId, started_at: Timestamp) -> String {
-    format!(
-        "{MIGRATION_PREFIX}{}",
-        &trace_id(id, started_at)[..MIGRATION_DIGITS]
-    )
+pub(crate) fn migration_name(id: &EvacuationId, started_at: Timestamp, ended: u32) -> String {
+    let hash = match (trace_id(id, started_at), ended) {
+        (first, 0) => first,
+        (first, _) => digest(&[&first, &ended.to_string()], 16),
+    };
+    format!("{MIGRATION_PREFIX}{}", &hash[..MIGRATION_DIGITS])
 }
 
 fn trace_id(id: &EvacuationId, started_at: Timestamp) -> String {
@@ -175,8 +179,31 @@ impl Record {
         (self.status.phase == Phase::Migrated).then_some(self.status.phase_since)
     }
 
+    /// How it would know its Machine's successor.
     pub(crate) fn replacement(&self) -> Option<&Replacement> {
-        self.status.restart.as_ref()?.replacement.as_ref()
+        let restart = self.status.restart.as_ref()?;
+        restart.replacement.as_ref().or(restart.machine.as_ref())
+    }
+
+    /// Counts the notice and the hold of an evacuation that was called off a short while ago. A tool
+    /// such as kured times out, uncordons and tries again, and would otherwise never get through.
+    pub(crate) fn carry_on_from(&mut self, earlier: &Self) {
+        let (was, status) = (&earlier.status, &mut self.status);
+        let Some(ended) = was.finished_at else { return };
+        if was.phase == Phase::Cancelled
+            && was.ordered(OrderKind::Cancel).is_none()
+            && earlier.spec.vmi == self.spec.vmi
+            && status.started_at.duration_since(ended) <= CARRIED_FOR
+        {
+            let until_then = |since: Option<Timestamp>| {
+                let seconds = since.map_or(0, |since| ended.duration_since(since).as_secs());
+                u32::try_from(seconds).unwrap_or(0)
+            };
+            status.notice_given = was
+                .notice_given
+                .saturating_add(until_then(was.announced_at));
+            status.hold_given = was.hold_given.saturating_add(until_then(was.held_since));
+        }
     }
 
     /// Sends it back to ask for a budget slot again, and returns whether it had one.
@@ -187,6 +214,7 @@ impl Record {
             status.phase = Phase::Waiting;
             status.reason = Reason::FallingBack;
             status.deadline = None;
+            status.last_migration = None;
             status.restart = None;
         }
         had_slot

@@ -78,11 +78,14 @@ pub enum Reason {
     Paused,
     PostCopy,
     NewerRelease,
+    NoRoom,
     // While migrating.
     MigrationSlot,
     MigrationPending,
     MigrationRunning,
     OtherMigration,
+    MigrationHeldUp,
+    RetryingMigration,
     // While waiting.
     FallingBack,
     Observing,
@@ -95,6 +98,8 @@ pub enum Reason {
     NoVm,
     VmStopping,
     DisksMissing,
+    CannotStart,
+    LastMember,
     AwaitingGuest,
     Notice,
     Held,

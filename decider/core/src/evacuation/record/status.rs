@@ -39,6 +39,13 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
 
+    /// This phase's window ended while Decant could not act, and has had its one extension.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub window_extended: bool,
+    /// Other migrations fill KubeVirt's slots, so the submission window does not run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub behind_others: bool,
+
     /// The host has been seen cordoned, so uncordoning it calls the evacuation off.
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_cordoned: bool,
@@ -53,6 +60,14 @@ pub struct Status {
     pub followed: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback: Option<Fallback>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attempts: Attempts,
+    /// The next migration is not submitted before this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_at: Option<Timestamp>,
+    /// The node is drained, and a last migration is being tried.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_migration: Option<LastMigration>,
 
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeRef>,
@@ -68,11 +83,23 @@ pub struct Status {
     /// When the tenant's hold first delayed the drain or, after the restart, the next one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_since: Option<Timestamp>,
+    /// Seconds of notice that the tenant had in earlier, cancelled evacuations of this VMI.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notice_given: u32,
+    /// Seconds for which its hold delayed those.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold_given: u32,
     /// Since when nodes that Decant did not take down have stood in the way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stalled_since: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<DrainProgress>,
+    /// Since when the drained node has waited for KubeVirt to detach hotplugged volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drained_at: Option<Timestamp>,
+    /// A safety check has held the delete back since it was due.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub delete_held: bool,
     /// No other host can run the VM, so it comes back only after its host is uncordoned.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pinned: bool,
@@ -129,6 +156,15 @@ impl Status {
             migration: None,
             followed: None,
             fallback: None,
+            window_extended: false,
+            behind_others: false,
+            attempts: Attempts::default(),
+            retry_at: None,
+            last_migration: None,
+            notice_given: 0,
+            hold_given: 0,
+            drained_at: None,
+            delete_held: false,
             node: None,
             announced_at: None,
             earliest_start: None,
@@ -226,7 +262,29 @@ pub enum Deadline {
     Unreadable(String),
 }
 
-/// Why it gave up on migrating. No migration is submitted once this is set.
+/// The migrations so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Attempts {
+    /// How many are over. The next VMIM's name follows from it.
+    pub ended: u32,
+    /// How many of them count against the policy's migrationAttempts.
+    pub failed: u32,
+    /// How often it has gone back to migrating after a fallback.
+    pub second_looks: u32,
+    /// It has had its one try after the drain.
+    pub after_drain: bool,
+    /// The last one was given up because the scheduler found no host.
+    pub lacked_room: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum LastMigration {
+    Submitted,
+    Started,
+}
+
+/// Why it gave up on migrating. It is removed if the VM goes back to migrating.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Fallback {
     pub cause: FallbackCause,
@@ -277,6 +335,12 @@ pub struct Restart {
     pub catching_up: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Replacement>,
+    /// The Machine of a VM that is restarted, in case someone else has it replaced meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<Replacement>,
+    /// How many nodes the guest had, less those that others had taken down.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes_before: u32,
 }
 
 /// The Machine to delete, and how to know the one that replaces it.
@@ -364,4 +428,16 @@ pub struct HistoryEntry {
     #[schemars(with = "String")]
     pub reason: Reason,
     pub message: String,
+}
+
+impl Order {
+    /// A client that got no answer sends its order again. A force is stored as one without the drain
+    /// if the drain had begun.
+    pub(crate) fn repeats(&self, earlier: &Self) -> bool {
+        let escalated =
+            (self.action, earlier.action) == (OrderKind::Force, OrderKind::ForceWithoutDrain);
+        (self.action == earlier.action || escalated)
+            && self.by == earlier.by
+            && self.reason == earlier.reason
+    }
 }

@@ -22,7 +22,7 @@ pub use self::{
     review::{Review, review, review_alone},
     spec::*,
 };
-use crate::{GuestId, InfraName, VmId};
+use crate::{GuestId, InfraName, VmId, view::Vmi};
 
 /// One `EvacuationPolicy`.
 #[derive(Clone, Debug, PartialEq)]
@@ -115,6 +115,10 @@ pub struct Rules {
     pub submission: SignedDuration,
     pub migration: SignedDuration,
     pub migration_per_gib: SignedDuration,
+    /// A policy has set one of those two.
+    pub migration_window_is_set: bool,
+    pub migration_attempts: u32,
+    pub on_no_room: OnNoRoom,
     pub drain: SignedDuration,
     pub r#return: SignedDuration,
     pub stall: SignedDuration,
@@ -142,6 +146,9 @@ impl Default for Rules {
             submission: minutes(10),
             migration: minutes(10),
             migration_per_gib: SignedDuration::ZERO,
+            migration_window_is_set: false,
+            migration_attempts: 2,
+            on_no_room: OnNoRoom::Wait,
             drain: minutes(10),
             r#return: minutes(15),
             stall: minutes(30),
@@ -188,6 +195,8 @@ impl Rules {
             on_drain_timeout,
             max_unavailable,
             fallback,
+            migration_attempts,
+            on_no_room,
             unfenced,
             notice,
             settle,
@@ -207,6 +216,8 @@ impl Rules {
         self.mode = mode.unwrap_or(self.mode);
         self.on_drain_timeout = on_drain_timeout.unwrap_or(self.on_drain_timeout);
         self.fallback = fallback.unwrap_or(self.fallback);
+        self.on_no_room = on_no_room.unwrap_or(self.on_no_room);
+        self.migration_window_is_set |= migration.is_some() || migration_per_gib.is_some();
         self.unfenced = unfenced.unwrap_or(self.unfenced);
         let schedules = |all: &Vec<_>| each(all, MOST_SCHEDULES, Schedule::parse);
         let all_freezes = |all: &Vec<_>| each(all, MOST_FREEZES, Freeze::parse);
@@ -225,6 +236,12 @@ impl Rules {
             set("timeouts.drain", &mut self.drain, drain, window),
             set("timeouts.return", &mut self.r#return, r#return, window),
             set("timeouts.stall", &mut self.stall, stall, window),
+            set(
+                "migrationAttempts",
+                &mut self.migration_attempts,
+                migration_attempts,
+                attempts,
+            ),
             set("notice", &mut self.notice, notice, span),
             set("settle", &mut self.settle, settle, span),
             set("maxHold", &mut self.max_hold, max_hold, span),
@@ -273,10 +290,19 @@ impl Rules {
         calendar::earliest(&self.schedules, &self.freezes, time)
     }
 
-    pub(crate) fn migration_window(&self, memory_bytes: u64) -> SignedDuration {
-        let gib = i32::try_from(memory_bytes.div_ceil(1 << 30)).unwrap_or(i32::MAX);
-        self.migration
-            .saturating_add(self.migration_per_gib.saturating_mul(gib))
+    /// KubeVirt switches to post-copy, or pauses the VM, only when its own timeout ends. A default
+    /// that ended first would abort migrations that were about to be made to succeed.
+    pub(crate) fn migration_window(&self, vmi: &Vmi) -> SignedDuration {
+        let gib = i32::try_from(vmi.memory_bytes.div_ceil(1 << 30)).unwrap_or(i32::MAX);
+        if self.migration_window_is_set {
+            return self
+                .migration
+                .saturating_add(self.migration_per_gib.saturating_mul(gib));
+        }
+        self.migration.max(
+            vmi.migration_timeout()
+                .saturating_add(SignedDuration::from_mins(1)),
+        )
     }
 }
 
@@ -311,6 +337,13 @@ fn grant(spec: &GrantSpec) -> Result<GrantSpec, String> {
             "{namespace:?} is not a namespace: write it in lower case, with * for any text"
         )),
         _ => Ok(spec.clone()),
+    }
+}
+
+fn attempts(count: &i64) -> Result<u32, String> {
+    match u32::try_from(*count) {
+        Ok(count @ 1..=10) => Ok(count),
+        _ => Err(format!("{count} is not a count from 1 to 10")),
     }
 }
 

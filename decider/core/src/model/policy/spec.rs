@@ -60,6 +60,12 @@ pub struct PolicySpec {
     /// Restart the VM, Replace its Machine, or Auto (the default): restart unless only a new Machine
     /// can work.
     pub fallback: Option<FallbackMode>,
+    /// How many migrations must fail before the VM falls back to a restart. Default: 2.
+    #[schemars(range(min = 1, max = 10))]
+    pub migration_attempts: Option<i64>,
+    /// For a VM that no other host has room for: Wait (the default) with an alert, or StopInPlace:
+    /// drain and stop it, so that it comes back once its own host is uncordoned.
+    pub on_no_room: Option<OnNoRoom>,
     /// What to do about CAPK's VMs where CAPK is not fenced off: Observe (the default), or Act and
     /// accept the race.
     pub unfenced: Option<Mode>,
@@ -86,7 +92,7 @@ pub struct PolicySpec {
 pub struct TimeoutsSpec {
     /// For a VMIM to start. Default: 10m.
     pub submission: Option<DurationText>,
-    /// For a started migration to end. Default: 10m.
+    /// For a started migration to end. Default: a minute past KubeVirt's own timeout, and 10m at least.
     pub migration: Option<DurationText>,
     /// Added to the migration window for each GiB of the VM's memory. Default: 0s.
     #[serde(rename = "migrationPerGiB")]
@@ -162,6 +168,12 @@ pub enum FallbackMode {
     Auto,
     Restart,
     Replace,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum OnNoRoom {
+    Wait,
+    StopInPlace,
 }
 
 /// YAML makes a number of `600`. The schemas let it in so that their rule can refuse it with a hint.

@@ -147,6 +147,7 @@ impl DryRun {
                     );
                 }
                 machine.deleting = true;
+                machine.skips_drain = true;
             }
         }
         self.apply(Input::Machine(id.clone(), Some(machine)));

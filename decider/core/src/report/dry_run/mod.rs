@@ -34,6 +34,7 @@ pub(super) enum Pace {
 enum Event {
     Marked(VmId),
     MigrationStarts(VmId, String),
+    MigrationFails(VmId, String),
     Moves(VmId),
     Returns(VmId),
     Replaced(VmId, Box<(Vm, Machine)>),

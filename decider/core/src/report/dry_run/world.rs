@@ -31,15 +31,30 @@ impl DryRun {
                 self.apply(Input::Report(target, generation, report))
             }
             Event::MigrationStarts(id, name) => {
-                let state = MigrationState::Started;
-                self.edit_vm(&id, |vm| {
-                    vm.migrations = vec![Migration {
-                        name,
-                        state,
-                        ..Migration::default()
-                    }]
-                });
+                // At the slowest it fails at the last moment, which earns it another attempt.
+                if let Some(Vm {
+                    guest: Some(guest),
+                    vmi: Some(vmi),
+                    ..
+                }) = self.core.fleet.vm(&id)
+                {
+                    let window = self.core.rules(guest).migration_window(vmi);
+                    self.schedule(
+                        after(self.now, window - MOMENT * 2),
+                        Event::MigrationFails(id.clone(), name.clone()),
+                    );
+                }
+                let migration = Migration {
+                    name,
+                    state: MigrationState::Started,
+                    ..Migration::default()
+                };
+                self.edit_vm(&id, |vm| vm.migrations = vec![migration]);
             }
+            Event::MigrationFails(id, name) => self.edit_vm(&id, |vm| {
+                let own = vm.migrations.iter_mut().filter(|it| it.name == name);
+                own.for_each(|it| it.state = MigrationState::Failed);
+            }),
             Event::Moves(id) => {
                 self.left.entry(id.clone()).or_insert(self.now);
                 self.edit_vm(&id, |vm| {
