@@ -170,13 +170,14 @@ fn without_the_agent_workers_go_one_at_a_time_and_members_wait() {
     b.tell(Input::GuestLost(guest_of("a")));
     b.mark(&["a", "b", "cp"]);
     assert_eq!(b.state("a"), "Waiting/AwaitingGuest");
-    b.wait("10m30s");
+    // Its window is extended once for the absent agent, and no more.
+    b.wait("20m30s");
     assert_eq!(
         [b.state("a"), b.state("b")],
         ["Restarting/Deleting", "Waiting/Budget"]
     );
     b.new_vmi("a");
-    b.wait("10m");
+    b.wait("20m");
     b.new_vmi("b");
     b.wait("6d");
     assert_eq!(

@@ -1,15 +1,6 @@
 use super::*;
 use crate::record::{Deadline, FallbackCause};
 
-const RESTART: Option<VmIntent> = Some(VmIntent::Restart { forced: false });
-
-fn marked(spec: Value, shape: fn(&mut Vm)) -> Bench {
-    let mut b = Bench::new(spec);
-    b.add("h", &["a"], shape);
-    b.mark(&["a"]);
-    b
-}
-
 #[test]
 fn a_migration_that_starts_at_the_last_moment_gets_a_whole_window_with_its_allowance() {
     let mut b = marked(json!({"timeouts": {"migrationPerGiB": "1m"}}), |vm| {
@@ -63,7 +54,7 @@ fn an_unreadable_drain_deadline_gets_one_fresh_window() {
 }
 
 #[test]
-fn a_deadline_that_ran_out_in_an_outage_waits_for_the_snapshots_and_briefly_for_the_guest() {
+fn a_window_that_ran_out_in_an_outage_is_given_again_once_the_guest_has_been_awaited() {
     let mut b = marked(json!({}), stuck);
     let deadline = b.status("a").deadline();
     let snapshots = b.fail_over("1h");
@@ -73,7 +64,7 @@ fn a_deadline_that_ran_out_in_an_outage_waits_for_the_snapshots_and_briefly_for_
         ("Draining/InfraAway", deadline)
     );
     b.tell(snapshots[0].clone());
-    b.wait("29s");
+    b.wait("10m29s");
     assert_eq!(b.vm_intent("a"), None);
     b.wait("1s");
     assert_eq!(b.vm_intent("a"), RESTART);
@@ -101,7 +92,7 @@ fn a_hold_that_is_lifted_and_set_again_gains_nothing() {
 #[test]
 fn a_schedule_delays_the_drain_and_not_the_migration() {
     let mut b = marked(
-        json!({"restartSchedules": [{"days": ["Sat"], "start": "02:00", "end": "04:00", "timeZone": "Europe/Berlin"}]}),
+        json!({"migrationAttempts": 1, "restartSchedules": [{"days": ["Sat"], "start": "02:00", "end": "04:00", "timeZone": "Europe/Berlin"}]}),
         migratable,
     );
     assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
@@ -111,7 +102,13 @@ fn a_schedule_delays_the_drain_and_not_the_migration() {
         (b.state("a").as_str(), b.status("a").earliest_start),
         ("Waiting/Schedule", Some(saturday))
     );
-    b.wait("4d13h");
+    b.wait("4d12h59m59s999ms");
+    assert_eq!(
+        b.vm_intent("a"),
+        Some(VmIntent::Migrate),
+        "Monday's failure is not Saturday's"
+    );
+    b.migration("a", MigrationState::Failed);
     assert_eq!(
         (b.state("a").as_str(), b.status("a").phase_since),
         ("Draining/Evicting", saturday)

@@ -1,5 +1,5 @@
 use super::*;
-use crate::machine::{CapkEviction, Fence, Machine, MachineCommand, MachineId, Remediation};
+use crate::machine::CapkEviction;
 
 fn machine_id() -> MachineId {
     MachineId {
@@ -90,16 +90,21 @@ fn a_replacement_ends_with_its_window_if_someone_else_stops_the_vm_first() {
 }
 
 #[test]
-fn forcing_a_vm_whose_machine_is_being_deleted_awaits_no_successor() {
+fn forcing_a_vm_whose_machine_is_being_deleted_skips_the_drain_of_cluster_api() {
     let mut bench = bench(json!({"fallback": "Replace"}), stuck);
     let machine = Machine {
         deleting: true,
         ..Machine::clone(&bench.core.fleet.machines[&machine_id()])
     };
     bench.tell(Input::Machine(machine_id(), Some(machine)));
+    assert_eq!(machine_command(&bench, "a"), None);
+    bench.wait("10m");
+    assert!(bench.status("a").alert);
     bench.order("a", OrderKind::ForceWithoutDrain).unwrap();
-    bench.vm("a", |vm| (vm.owner, vm.vmi) = (Owner::Stopping, None));
-    assert_eq!(bench.state("a"), "Gone/VmRemoved");
+    assert!(matches!(
+        machine_command(&bench, "a"),
+        Some(MachineCommand::Delete { .. })
+    ));
 }
 
 #[test]
@@ -109,6 +114,14 @@ fn a_finished_replacement_is_kept_while_another_could_claim_its_successor() {
     let mut finished = bench.record("a").clone();
     (finished.id, finished.spec.vmi.name) = ("earlier".into(), "earlier".into());
     finished.status.phase = crate::record::Phase::Replaced;
+    let replacement = finished
+        .status
+        .restart
+        .as_mut()
+        .unwrap()
+        .replacement
+        .as_mut();
+    replacement.unwrap().by = Some("new".to_owned());
     bench.tell(Input::Record(Box::new(finished)));
     bench.wait("30d");
     assert!(bench.core.record(&"earlier".into()).is_some());
@@ -158,9 +171,9 @@ fn a_migration_in_post_copy_is_followed_whatever_capk_had_come_to() {
 fn a_machine_is_not_taken_for_deleted_when_its_vm_loses_its_grant() {
     let grant = json!([{"infra": "infra"}]);
     let mut bench = bench(json!({"fallback": "Replace", "allowVmsFrom": grant}), stuck);
-    bench.core.fleet.home = "elsewhere".into();
     bench.drained("a");
+    bench.core.fleet.home = "elsewhere".into();
     bench.tell(Input::Policies(Vec::new()));
     bench.wait("1s");
-    assert_eq!(bench.state("a"), "Restarting/Deleting");
+    assert_eq!(bench.state("a"), "Restarting/NotGranted");
 }

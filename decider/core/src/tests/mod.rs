@@ -5,9 +5,14 @@ mod cleanup;
 mod deadlines;
 mod machines;
 mod matching;
+mod migration;
+mod outage;
 mod pacing;
 mod plan;
 mod policy;
+mod pools;
+mod quorum;
+mod room;
 mod store;
 
 use jiff::{SignedDuration, Timestamp};
@@ -16,6 +21,7 @@ use serde_json::{Value, json};
 use crate::{
     Core, GuestId, Input, Settings, VmId, Written,
     command::{Action, NodeIntent, Target, VmIntent},
+    machine::{Fence, Machine, MachineCommand, MachineId, Remediation},
     policy::{Policy, parse_duration},
     record::{Order, OrderKind, Record, Status},
     view::*,
@@ -245,6 +251,77 @@ impl Bench {
         ));
     }
 
+    fn preflight(&mut self, name: &str, change: impl FnOnce(&mut Preflight)) {
+        self.vm(name, |vm| change(vm.preflight.as_mut().unwrap()));
+    }
+
+    /// Gives each VM a Machine of the pool, which asks for as many as it then has.
+    fn pool(&mut self, pool: &str, names: &[&str], shape: impl Fn(&mut Machine)) {
+        for name in names {
+            self.vm(name, |vm| vm.capk_machine = Some((*name).into()));
+            let mut machine = Machine {
+                uid: name.to_string(),
+                guest: guest_of(name),
+                pool: Some(pool.to_owned()),
+                created: self.now,
+                remediation: Remediation::SkippedByUs,
+                fence: Fence::InForce,
+                ..Machine::default()
+            };
+            shape(&mut machine);
+            self.tell(Input::Machine(machine_of(name), Some(machine)));
+        }
+        let guest = guest_of(names[0]);
+        let replicas = self.core.fleet.guests[&guest]
+            .pools
+            .get(&pool.to_owned())
+            .count();
+        self.tell(Input::Pool(guest, pool.to_owned(), Some(replicas)));
+    }
+
+    fn machine(&mut self, name: &str, change: impl FnOnce(&mut Machine)) {
+        let mut machine = Machine::clone(&self.core.fleet.machines[&machine_of(name)]);
+        change(&mut machine);
+        self.tell(Input::Machine(machine_of(name), Some(machine)));
+    }
+
+    /// The VM, its Node and its Machine go.
+    fn remove(&mut self, name: &str) {
+        self.tell(Input::Machine(machine_of(name), None));
+        self.tell(Input::GuestUpdate(
+            guest_of(name),
+            vec![(name.into(), None)],
+        ));
+        let vms = vec![(vm_id(name), None)];
+        self.tell(Input::InfraUpdate(
+            "infra".into(),
+            InfraUpdate {
+                vms,
+                ..InfraUpdate::default()
+            },
+        ));
+    }
+
+    /// The infra actuator has done what it was told.
+    fn confirm(&mut self, name: &str) {
+        let target = Target::Vm(vm_id(name));
+        let report = Report {
+            outcome: Outcome::Done,
+            ..Report::default()
+        };
+        self.tell(Input::Report(
+            target.clone(),
+            self.generations[&target],
+            report,
+        ));
+    }
+
+    /// The state, once what is only shown has been stored too.
+    fn shown(&mut self, name: &str) -> String {
+        self.wait("1s");
+        self.state(name)
+    }
+
     fn cordon(&mut self, host: &str, cordoned: bool) {
         self.tell(Input::InfraUpdate(
             "infra".into(),
@@ -381,6 +458,39 @@ impl Bench {
             other => panic!("{other:?}"),
         }
     }
+}
+
+const RESTART: Option<VmIntent> = Some(VmIntent::Restart { forced: false });
+
+fn marked(spec: Value, shape: fn(&mut Vm)) -> Bench {
+    let mut b = Bench::new(spec);
+    b.add("h", &["a"], shape);
+    b.mark(&["a"]);
+    b
+}
+
+fn machine_of(name: &str) -> MachineId {
+    MachineId {
+        namespace: vm_id(name).namespace,
+        name: name.into(),
+    }
+}
+
+fn machine_command(b: &Bench, name: &str) -> Option<MachineCommand> {
+    match &b
+        .core
+        .outbox
+        .get(&Target::Machine(machine_of(name)))?
+        .command
+        .action
+    {
+        Action::Machine(command) => Some(command.clone()),
+        other => panic!("{other:?}"),
+    }
+}
+
+fn forces_pods(b: &Bench, name: &str) -> bool {
+    matches!(b.node_intent(name), Some(NodeIntent::Drain(_, window)) if window.force)
 }
 
 fn vmim(name: &str, state: MigrationState) -> Migration {

@@ -49,7 +49,8 @@ fn other_peoples_migrations_fill_the_clusters_slots_until_the_line_has_stalled()
     }
     b.add("h", &["a"], migratable);
     b.mark(&["a"]);
-    b.wait("29m");
+    // Their windows, and then the stall time.
+    b.wait("39m");
     assert_eq!(
         (b.state("a").as_str(), b.vm_intent("a")),
         ("Queued/MigrationSlot", None)
@@ -102,7 +103,7 @@ fn breaker_bench() -> Bench {
             breaker_failures: 4,
             ..Settings::default()
         },
-        json!({"maxUnavailable": "100%", "timeouts": patient()}),
+        json!({"maxUnavailable": "100%", "migrationAttempts": 1, "timeouts": patient()}),
     )
 }
 
@@ -140,6 +141,7 @@ fn a_run_of_failures_stops_fallbacks_of_migratable_vms_across_a_restart_until_a_
             resume: Some(resume),
         },
     ));
+    b.migration(&last, MigrationState::Failed);
     assert_eq!(b.state(&last), "Draining/Evicting");
 }
 

@@ -43,7 +43,7 @@ fn rows(plan: &[Planned]) -> Vec<(&str, PlannedAction, &str, u32)> {
 }
 
 #[test]
-fn a_plan_gives_each_fate_the_rounds_and_the_sum_of_the_windows() {
+fn a_plan_gives_each_action_the_rounds_and_the_sum_of_the_windows() {
     let mut b = Bench::new(json!({"maxUnavailable": 2}));
     b.add("h", &["a", "b", "c"], stuck);
     b.add("h", &["other.d"], migratable);
@@ -71,7 +71,8 @@ fn a_plan_gives_each_fate_the_rounds_and_the_sum_of_the_windows() {
     };
     assert_eq!(
         ["a", "c", "other.d"].map(|name| minutes(name).round()),
-        [10.0, 10.0 + 15.0 + 10.0, 30.0]
+        // Two attempts, the drain, the last try, and the drain again.
+        [10.0, 10.0 + 15.0 + 10.0, 40.0 + 10.0 + 20.0 + 10.0]
     );
     assert_eq!(b.core.records().count(), 0);
 }

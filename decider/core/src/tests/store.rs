@@ -159,7 +159,7 @@ fn a_late_echo_of_an_earlier_record_with_the_same_name_is_not_taken_for_an_edit(
 
 #[test]
 fn a_drain_whose_write_may_still_land_keeps_its_slot_through_later_failed_writes() {
-    let mut b = Bench::new(json!({"timeouts": patient()}));
+    let mut b = Bench::new(json!({"migrationAttempts": 1, "timeouts": patient()}));
     b.add("h", &["a"], migratable);
     b.add("h", &["b"], stuck);
     b.mark(&["a"]);

@@ -29,7 +29,11 @@ impl Returning {
         // A record of 0.1 names no Machine for a restart.
         takedown.machine = takedown.machine.take().or_else(|| deleting::machine_of(cx));
         let replaced = takedown.machine_is_deleted(cx);
-        if takedown.replacing && !replaced && cx.vm.is_some_and(|vm| vm.owner == Owner::Active) {
+        let active = cx.vm.is_some_and(|vm| vm.owner == Owner::Active);
+        if takedown.replacing
+            && !replaced
+            && (active || takedown.deadline.is_some_and(|it| cx.clock.passed(it)))
+        {
             // Someone else took the VMI down first, so its Machine is never confirmed for deletion.
             // Our own delete also stops the VM, and may show there first.
             return ended::gone();
@@ -40,7 +44,7 @@ impl Returning {
             Phase::Restarted
         };
         // The order frees the slot at once. The record goes on until the VM has been started again.
-        let startable = !takedown.replacing && cx.vm.is_some_and(|vm| vm.owner == Owner::Active);
+        let startable = !takedown.replacing && active;
         let started = self.new_vmi.is_some()
             || (cx.vm.is_some_and(|vm| vm.vmi.is_some()) && cx.running().is_none())
             || cx.vm_report(|_| true).is_some_and(Report::is_done);

@@ -144,7 +144,7 @@ fn unless_room(
     it: Running,
     own: Option<&Migration>,
 ) -> Option<Next> {
-    if cx.pinned(it.vm).is_some() {
+    if cx.pinned(it.vm).is_some() || (own.is_none() && it.vmi.not_migratable.is_some()) {
         return queued::unless_migratable(facts, cx, it);
     }
     let wait = Wait::NoRoom(it.vm.lack_of_room()?.clone());

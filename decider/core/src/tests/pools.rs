@@ -1,0 +1,151 @@
+//! The budget is counted against what a guest should have, whoever deletes what.
+
+use super::*;
+
+const WORKERS: [&str; 3] = ["a", "b", "c"];
+
+/// The node of `a` is drained and its delete is commanded; `b` waits for the slot.
+fn deleting(fallback: &str) -> Bench {
+    let mut b = Bench::new(json!({"maxUnavailable": 1, "fallback": fallback}));
+    b.add("h", &WORKERS, stuck);
+    b.pool("workers", &WORKERS, |_| {});
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b
+}
+
+#[test]
+fn a_slot_is_kept_when_a_health_check_deletes_the_machine_until_its_successor_serves() {
+    let mut b = deleting("Restart");
+    b.new_vmi("a");
+    b.remove("a");
+    b.wait("30d");
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Restarting/Overdue", "Waiting/Budget"]
+    );
+    b.add("other", &["d"], stuck);
+    b.node("d", |node| node.ready = false);
+    b.pool("workers", &["d"], |_| {});
+    assert_eq!(b.state("b"), "Waiting/Budget");
+    b.node("d", |node| node.ready = true);
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Replaced/Recovered", "Draining/Evicting"]
+    );
+}
+
+#[test]
+fn a_deleted_vm_without_a_machine_keeps_its_slot_and_a_halted_one_does_not() {
+    for (deleted, state) in [(true, "Restarting/AwaitingNode"), (false, "Gone/VmRemoved")] {
+        let mut b = Bench::new(json!({}));
+        b.add("h", &WORKERS, stuck);
+        b.mark(&["a"]);
+        b.drained("a");
+        b.vm("a", |vm| {
+            (vm.owner, vm.deleted, vm.vmi) = (Owner::Stopping, deleted, None)
+        });
+        b.remove("a");
+        assert_eq!(b.shown("a"), state);
+        b.add("other", &["d"], stuck);
+        assert_eq!(b.state("a"), "Gone/VmRemoved");
+    }
+}
+
+#[test]
+fn a_scale_down_ends_the_wait_for_a_successor() {
+    let mut b = deleting("Replace");
+    b.confirm("a");
+    b.remove("a");
+    assert_eq!(b.shown("a"), "Restarting/AwaitingNode");
+    b.tell(Input::Pool(guest_of("a"), "workers".to_owned(), Some(2)));
+    assert_eq!(
+        [b.state("a"), b.state("b")],
+        ["Replaced/Recovered", "Draining/Evicting"]
+    );
+}
+
+#[test]
+fn cluster_api_is_kept_from_draining_again_and_its_node_is_not_uncordoned() {
+    let mut b = deleting("Replace");
+    b.confirm("a");
+    b.machine("a", |it| it.deleting = true);
+    assert!(matches!(
+        machine_command(&b, "a"),
+        Some(MachineCommand::Delete { .. })
+    ));
+    b.machine("a", |it| it.skips_drain = true);
+    assert_eq!(machine_command(&b, "a"), None);
+    b.vmi("a", |vmi| vmi.terminating = true);
+    b.vm("a", |vm| vm.owner = Owner::Stopping);
+    b.order("a", OrderKind::Release).unwrap();
+    assert_eq!(b.state("a"), "Replaced/Released");
+    assert_eq!(b.node_intent("a"), None);
+}
+
+#[test]
+fn a_paused_pool_replaces_nothing_and_what_needs_a_new_machine_waits() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "fallback": "Replace"}));
+    b.add("h", &WORKERS, stuck);
+    b.pool("workers", &WORKERS, |it| it.paused = true);
+    b.preflight("b", |it| {
+        it.needs_new_machine = Some("a containerDisk".to_owned())
+    });
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    assert_eq!(
+        (b.vm_intent("a"), b.state("b").as_str()),
+        (RESTART, "Waiting/CannotStart")
+    );
+}
+
+#[test]
+fn a_vm_or_machine_without_a_node_is_down() {
+    let losses: [fn(&mut Bench); 2] = [
+        |b| b.tell(Input::GuestUpdate(guest_of("c"), vec![("c".into(), None)])),
+        |b| b.remove("c"),
+    ];
+    for lose in losses {
+        let mut b = Bench::new(json!({"maxUnavailable": 1}));
+        b.add("h", &WORKERS, stuck);
+        b.pool("workers", &WORKERS, |_| {});
+        lose(&mut b);
+        b.mark(&["a"]);
+        assert!(
+            b.status("a").message.starts_with("1 of 3 nodes are down"),
+            "{:?}",
+            b.status("a")
+        );
+    }
+}
+
+#[test]
+fn nodes_that_someone_else_cordoned_go_a_budget_at_a_time() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &WORKERS, stuck);
+    for name in WORKERS {
+        b.node(name, |node| node.cordoned = true);
+    }
+    b.mark(&WORKERS);
+    b.wait("10m");
+    assert_eq!(
+        WORKERS.map(|it| b.state(it)),
+        ["Restarting/Deleting", "Waiting/Budget", "Waiting/Budget"]
+    );
+}
+
+#[test]
+fn a_node_that_fails_during_two_drains_lets_only_one_of_them_go_on() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "timeouts": patient()}));
+    b.add("h", &WORKERS, stuck);
+    b.mark(&["a", "b"]);
+    b.node("c", |node| node.ready = false);
+    b.drained("a");
+    b.drained("b");
+    assert_eq!(
+        [b.shown("a"), b.shown("b")],
+        ["Restarting/Deleting", "Draining/Budget"]
+    );
+    b.node("c", |node| node.ready = true);
+    assert_eq!(b.vm_intent("b"), RESTART);
+}

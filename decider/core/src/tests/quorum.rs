@@ -1,0 +1,156 @@
+//! A guest's etcd survives.
+
+use super::*;
+use crate::record::Method;
+
+const MEMBERS: [&str; 3] = ["cp-1", "cp-2", "cp-3"];
+
+fn kubeadm(machine: &mut Machine) {
+    machine.control_plane = true;
+    machine.kubeadm = true;
+    machine.etcd_healthy = Some(true);
+    machine.remediation = Remediation::SkippedByOthers;
+}
+
+fn control_plane(names: &[&str], spec: Value) -> Bench {
+    let mut b = Bench::new(spec);
+    b.add("h", names, member);
+    b.pool("cp", names, kubeadm);
+    b
+}
+
+fn method(b: &Bench, name: &str) -> Method {
+    b.status(name).restart.as_ref().unwrap().method
+}
+
+#[test]
+fn a_member_that_dies_during_anothers_drain_keeps_that_one_running() {
+    let losses: [fn(&mut Bench); 4] = [
+        |b| b.node("cp-2", |node| node.ready = false),
+        |b| b.vmi("cp-2", |vmi| vmi.ready = false),
+        |b| b.machine("cp-2", |it| it.etcd_healthy = Some(false)),
+        |b| b.remove("cp-2"),
+    ];
+    for lose in losses {
+        let mut b = control_plane(&MEMBERS, json!({"maxUnavailable": "100%"}));
+        b.mark(&["cp-1"]);
+        assert!(forces_pods(&b, "cp-1"));
+        lose(&mut b);
+        assert!(!forces_pods(&b, "cp-1"));
+        b.wait("30d");
+        assert_eq!(
+            (b.state("cp-1").as_str(), b.status("cp-1").alert),
+            ("Draining/Quorum", true)
+        );
+        assert_eq!(b.vm_intent("cp-1"), None);
+    }
+}
+
+#[test]
+fn a_stored_delete_is_not_sent_again_if_quorum_was_lost_in_an_outage() {
+    let mut b = control_plane(&MEMBERS, json!({}));
+    b.mark(&["cp-1"]);
+    b.drained("cp-1");
+    b.core.apply(
+        Input::GuestUpdate(guest_of("cp-2"), vec![("cp-2".into(), None)]),
+        b.now,
+    );
+    let snapshots = b.fail_over("1h");
+    b.tell(Input::MachinesSynced(true));
+    b.tell(Input::Policies(vec![policy(
+        "test",
+        json!({"unfenced": "Act"}),
+    )]));
+    for snapshot in snapshots {
+        b.tell(snapshot);
+        assert_ne!(b.vm_intent("cp-1"), RESTART);
+    }
+    assert_eq!(b.shown("cp-1"), "Restarting/Quorum");
+    b.node("cp-2", |node| node.ready = true);
+    assert_eq!(b.vm_intent("cp-1"), RESTART);
+    assert_eq!(b.status("cp-1").deadline(), Some(b.now + span("15m")));
+}
+
+#[test]
+fn nodes_with_only_the_etcd_role_go_one_at_a_time_and_are_the_quorum() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["e-1", "e-2", "e-3"], stuck);
+    b.add("h", &MEMBERS, member);
+    for name in ["e-1", "e-2", "e-3"] {
+        b.node(name, |node| node.etcd = true);
+    }
+    b.mark(&["e-1", "e-2"]);
+    assert_eq!(
+        [b.state("e-1"), b.state("e-2")],
+        ["Draining/Evicting", "Waiting/Quorum"]
+    );
+    b.restart("e-1");
+    b.node("e-3", |node| node.ready = false);
+    b.wait("30d");
+    assert_eq!(
+        b.state("e-2"),
+        "Draining/Quorum",
+        "five of six with a role are up"
+    );
+}
+
+#[test]
+fn a_member_is_back_only_with_its_etcd() {
+    let mut b = control_plane(&MEMBERS, json!({}));
+    b.mark(&["cp-1"]);
+    b.drained("cp-1");
+    b.machine("cp-1", |it| it.etcd_healthy = Some(false));
+    b.new_vmi("cp-1");
+    b.node("cp-1", |node| node.boot_id = "2".to_owned());
+    b.wait("1s");
+    assert_eq!(
+        b.status("cp-1").message,
+        "node cp-1 has no healthy etcd member"
+    );
+    b.machine("cp-1", |it| it.etcd_healthy = Some(true));
+    assert_eq!(b.node_intent("cp-1"), Some(NodeIntent::Release));
+}
+
+#[test]
+fn the_last_member_waits_where_it_would_not_come_back_and_is_never_replaced() {
+    let harms: [fn(&mut Preflight); 3] = [
+        |it| it.wipes_disk = Some("a containerDisk".to_owned()),
+        |it| it.needs_new_machine = Some("runStrategy Once".to_owned()),
+        |it| it.address = AddressOnRestart::Changes,
+    ];
+    for (harm, members) in harms.into_iter().flat_map(|harm| [(harm, 1), (harm, 2)]) {
+        let mut b = control_plane(&MEMBERS[..members], json!({}));
+        b.preflight("cp-1", harm);
+        b.mark(&["cp-1"]);
+        b.wait("30d");
+        assert_eq!(
+            (b.state("cp-1").as_str(), b.status("cp-1").alert),
+            ("Waiting/LastMember", true)
+        );
+        b.order("cp-1", OrderKind::Force).unwrap();
+        b.drained("cp-1");
+        assert!(members == 2 || method(&b, "cp-1") == Method::Restart);
+    }
+    let mut b = control_plane(&["cp-1"], json!({"fallback": "Replace"}));
+    b.mark(&["cp-1"]);
+    b.drained("cp-1");
+    assert_eq!(method(&b, "cp-1"), Method::Restart);
+}
+
+#[test]
+fn a_kubeadm_member_whose_address_changes_is_replaced_and_an_uncertain_one_is_warned_of() {
+    for (address, how, warns) in [
+        (AddressOnRestart::Changes, Method::Replace, false),
+        (AddressOnRestart::Uncertain, Method::Restart, true),
+        (AddressOnRestart::Kept, Method::Restart, false),
+    ] {
+        let mut b = control_plane(&MEMBERS, json!({}));
+        b.preflight("cp-1", |it| it.address = address);
+        b.mark(&["cp-1"]);
+        b.drained("cp-1");
+        assert_eq!(
+            (method(&b, "cp-1"), b.status("cp-1").warning.is_some()),
+            (how, warns)
+        );
+    }
+}
