@@ -1,28 +1,30 @@
 //! The decider's dealings with Cluster API: it lists Machines, and holds each to its command.
 
 use decant_core::{
-    Input,
-    command::{Action, Dispatch, Target},
+    EvacuationId, Input,
+    command::{Action, Command, Dispatch, Target},
     machine::{Fence, Machine, MachineCommand, MachineId, Remediation},
 };
 
 use crate::{
-    agenda::{SECOND, emit},
+    agenda::emit,
+    check::{MACHINE_DELAY, Method},
     decider::Event,
     sim::Sim,
 };
 
 pub struct Task {
     command: MachineCommand,
+    evacuation: EvacuationId,
     tried: bool,
 }
 
 impl Sim {
     /// The fence is probed only once the Machines are known.
     pub fn list_machines(&mut self, term: usize) {
-        let vms = self.world.vms.iter();
+        let vms = self.world.vms.iter().enumerate();
         let machines: Vec<_> = vms
-            .filter_map(|vm| vm.machine_id.clone().zip(vm.machine.clone()))
+            .filter_map(|(index, vm)| vm.machine_id.clone().zip(self.world.show_machine(index)))
             .collect();
         let unprobed = machines.iter().map(|(id, machine)| {
             let machine = Machine {
@@ -32,9 +34,23 @@ impl Sim {
             Input::Machine(id.clone(), Some(machine))
         });
         let probed = (machines.iter()).map(|(id, it)| Input::Machine(id.clone(), Some(it.clone())));
-        for input in unprobed.chain([Input::MachinesSynced(true)]).chain(probed) {
+        let pools = (0..self.guests.len()).flat_map(|guest| self.pools(guest));
+        let pools: Vec<_> = pools.collect();
+        for input in unprobed
+            .chain(pools)
+            .chain([Input::MachinesSynced(true)])
+            .chain(probed)
+        {
             self.terms[term].watches[1].send(&mut self.agenda, (term, Event::Input(input)));
         }
+    }
+
+    pub fn pools(&self, guest: usize) -> Vec<Input> {
+        let id = &self.world.guests[guest].id;
+        let pools = self.world.replicas(guest).into_iter();
+        pools
+            .map(|(pool, replicas)| Input::Pool(id.clone(), pool.to_owned(), Some(replicas)))
+            .collect()
     }
 
     pub fn command_machine(&mut self, term: usize, dispatch: Dispatch) {
@@ -43,15 +59,20 @@ impl Sim {
         };
         let commands = &mut self.terms[term].machine_tasks;
         commands.remove(&id);
-        if let Some(Action::Machine(command)) = dispatch.command.map(|it| it.action) {
+        if let Some(Command {
+            action: Action::Machine(command),
+            evacuation,
+        }) = dispatch.command
+        {
             commands.insert(
                 id.clone(),
                 Task {
                     command,
+                    evacuation: evacuation.unwrap_or_default(),
                     tried: false,
                 },
             );
-            let longest = self.agenda.pick(&[50, 50, 50, 20 * SECOND]);
+            let longest = self.agenda.pick(&[50, 50, 50, MACHINE_DELAY]);
             (self.agenda).after(1..longest, (term, Event::PatchMachine(id)));
         }
     }
@@ -59,8 +80,14 @@ impl Sim {
     pub fn patch_machine(&mut self, term: usize, id: &MachineId) {
         let mut vms = self.world.vms.iter();
         let vm = vms.position(|vm| vm.machine.is_some() && vm.machine_id.as_ref() == Some(id));
-        let (Some(vm), Some(Task { command, tried })) =
-            (vm, self.terms[term].machine_tasks.get_mut(id))
+        let (
+            Some(vm),
+            Some(Task {
+                command,
+                evacuation,
+                tried,
+            }),
+        ) = (vm, self.terms[term].machine_tasks.get_mut(id))
         else {
             return;
         };
@@ -68,13 +95,22 @@ impl Sim {
         emit!(self.agenda, "Machine {}: {command:?}", id.name);
         let (from, to) = match command {
             MachineCommand::SkipRemediation => (Remediation::Allowed, Remediation::SkippedByUs),
-            MachineCommand::AllowRemediation => (Remediation::SkippedByUs, Remediation::Allowed),
+            MachineCommand::AllowRemediation => {
+                self.checker
+                    .allowing_remediation(&self.world, vm, self.agenda.now);
+                (Remediation::SkippedByUs, Remediation::Allowed)
+            }
             MachineCommand::ClearEviction => {
                 return self.world.edit_machine(vm, |it| it.eviction = None);
             }
             MachineCommand::Delete { uid } => {
-                if self.world.vms[vm].machine.iter().any(|it| it.uid == *uid) {
+                if *self.world.vms[vm].id.name == **uid {
                     self.agenda.count("Machine deleted");
+                    if self.world.vms[vm].machine.iter().all(|it| !it.deleting) {
+                        let evacuation = evacuation.clone();
+                        self.stopping(vm, Method::DeleteMachine, &evacuation);
+                    }
+                    self.world.edit_machine(vm, |it| it.skips_drain = true);
                     self.world.delete_machine(vm, &mut self.agenda);
                 }
                 return;

@@ -42,8 +42,19 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
     use FallbackCause as Cause;
     use Reason::*;
     let states: [(Phase, &[Reason]); 11] = [
-        (Phase::Queued, &[MigrationSlot, Paused, InfraAway]),
-        (Phase::Submitted, &[MigrationPending, OtherMigration]),
+        (
+            Phase::Queued,
+            &[MigrationSlot, Paused, InfraAway, NoRoom, RetryingMigration],
+        ),
+        (
+            Phase::Submitted,
+            &[
+                MigrationPending,
+                OtherMigration,
+                MigrationHeldUp,
+                MigrationSlot,
+            ],
+        ),
         (
             Phase::Migrating,
             &[MigrationRunning, OtherMigration, PostCopy],
@@ -68,6 +79,9 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
                 Budget,
                 Quorum,
                 Deadlock,
+                NoRoom,
+                LastMember,
+                CannotStart,
             ],
         ),
         (
@@ -81,6 +95,9 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
                 NodeAmbiguous,
                 DrainTimeout,
                 HoldingRemediation,
+                Budget,
+                Quorum,
+                MigrationRunning,
             ],
         ),
         (
@@ -95,6 +112,7 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
                 Settling,
                 Held,
                 Overdue,
+                NoRoom,
             ],
         ),
         (Phase::Migrated, &[Migrated, LateSuccess]),
@@ -126,6 +144,10 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
         "Machine deleted",
         "mark cleared",
         "plan compared",
+        "Machine remediated",
+        "Cluster API's drain blocked",
+        "evacuation by KubeVirt",
+        "order repeated",
         "cordon",
         "uncordon",
         "remediation mark written",

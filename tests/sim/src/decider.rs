@@ -38,6 +38,8 @@ pub struct Term {
     reconcile_due: bool,
     wake: Option<Ms>,
     reconciled_at: Ms,
+    /// When it stopped renewing its Lease.
+    ended_at: Option<Ms>,
 }
 
 pub enum Event {
@@ -149,6 +151,11 @@ impl Sim {
         self.terms[term].core = Some(Box::new(core));
         self.checker.term_began(now, &self.store);
 
+        if let Some(last) = term.checked_sub(1) {
+            let ended_at = self.terms[last].ended_at.unwrap_or(self.agenda.now);
+            let renewed = ended_at - self.agenda.rng.i64(0..2 * SECOND) + self.terms[term].skew;
+            self.input(term, Input::IdleSince(timestamp(renewed)));
+        }
         self.on_term(term, Event::Policies(self.policies()));
         for (infra, control) in self.controls.clone() {
             self.input(term, Input::Control(infra, control));
@@ -169,6 +176,7 @@ impl Sim {
     pub fn end_term(&mut self, term: usize, unnoticed: Ms) {
         emit!(self.agenda, "leader {term} ends");
         self.terms[term].core = None;
+        self.terms[term].ended_at.get_or_insert(self.agenda.now);
         for (peer, stream) in std::mem::take(&mut self.terms[term].streams) {
             let hang_up = (peer, agents::Event::HangUp(stream));
             self.agenda.after(0..unnoticed, hang_up);

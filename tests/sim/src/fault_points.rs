@@ -37,5 +37,8 @@ pub const FAULT_POINTS: &[FaultPoint] = &[
     point("delete-without-owner", &[VmOrphaned]),
     point("delete-while-stopping", &[VmStopped]),
     point("delete-without-disks", &[DisksLost]),
+    point("delete-what-cannot-start", &[VolumesChange]),
+    point("delete-without-room", &[RoomTaken]),
+    point("confirm-without-room", &[RoomTaken]),
     point("start-stopped-vm", &[VmStopped]),
 ];

@@ -12,19 +12,20 @@ use crate::{agenda::emit, agents::infra::preflight, sim::Sim};
 
 impl Sim {
     pub fn plan_and_drain(&mut self) -> Vec<Planned> {
-        let spare = self.world.hosts.iter().filter(|it| it.infra == 0).count() - 1;
-        let hosts = 0..self.agenda.pick(&[1, 1, 2]).min(spare);
+        let hosts = 0..self.agenda.pick(&[1, 1, 2]);
         let (world, now) = (&self.world, self.time_of(0));
         let Some(core) = self.terms[0].core.as_deref() else {
             return Vec::new();
         };
         let ids: BTreeSet<_> = hosts.clone().map(|it| world.hosts[it].id.clone()).collect();
         let mut subjects = core.subjects(&ids);
-        for subject in &mut subjects {
-            let Some(vm) = world.find_vm(&subject.vm) else {
-                continue;
-            };
-            subject.preflight = Ok(preflight(world, vm));
+        let vms: Vec<_> = subjects
+            .iter()
+            .filter_map(|it| world.find_vm(&it.vm))
+            .collect();
+        let rooms = world.room_for(&vms, &hosts.clone().collect::<Vec<_>>());
+        for ((subject, vm), room) in subjects.iter_mut().zip(vms).zip(rooms) {
+            subject.preflight = Ok(preflight(world, vm, room));
             let nodes = &world.guests[world.vms[vm].guest].nodes;
             if let Some(node) = subject.node.as_ref().and_then(|name| nodes.get(name)) {
                 subject.drain = Ok(DrainProgress {

@@ -10,7 +10,7 @@ use crate::{
     check::{Checker, Rule, Violation},
     coverage::{Coverage, CoveragePoint},
     decider::{self, Term},
-    faults::{Aimed, Fault, Storm},
+    faults::{Aimed, Fault, Retry, Storm},
     store::Store,
     world::{self, Change, World},
 };
@@ -74,6 +74,7 @@ events! {
     Guest((usize, guest::Event)),
     Fault(Fault),
     Aimed(Aimed),
+    Retry(Retry),
 }
 
 pub struct Run {
@@ -141,9 +142,9 @@ impl Sim {
         };
         let store_fails_until = from_the_start(Fault::StoreFails);
         infras[0].link.flaky_until = from_the_start(Fault::CallsFail);
-        let mut checker = Checker::new(settings.clone(), setup.rules);
+        let mut checker = Checker::new(settings.clone(), setup.rules, &world);
         if store_fails_until > 0 || infras[0].link.flaky_until > 0 {
-            checker.views_may_lag();
+            checker.disturbed();
         }
         Self {
             infras,
@@ -233,6 +234,7 @@ impl Sim {
             Some(Event::Guest((guest, event))) => self.on_guest(guest, event),
             Some(Event::Fault(fault)) => self.strike(fault),
             Some(Event::Aimed(Aimed(fault, vm))) => self.strike_at(fault, vm),
+            Some(Event::Retry(retry)) => self.retry_order(retry),
             None => {}
         }
         self.publish();
@@ -244,19 +246,25 @@ impl Sim {
 
     /// Gives what has changed to the watches.
     fn publish(&mut self) {
+        if !self.world.changes.is_empty() {
+            self.world.derive(&mut self.agenda);
+            self.checker.facts.observe(&self.world, self.agenda.now);
+        }
         for change in std::mem::take(&mut self.world.changes) {
             match change {
                 Change::Node(guest, name) => self.watch_node(guest, name),
                 Change::Machine(vm) => {
                     let it = &self.world.vms[vm];
                     if let Some(id) = it.machine_id.clone() {
-                        let input = Input::Machine(id, it.machine.clone());
+                        let input = Input::Machine(id, self.world.show_machine(vm));
                         self.broadcast(1, || decider::Event::Input(input.clone()));
                     }
                 }
-                Change::Vm(vm) => {
-                    self.checker.vm_changed(&self.world, vm);
-                    self.watch_infra(&change);
+
+                Change::Pools(guest) => {
+                    for input in self.pools(guest) {
+                        self.broadcast(1, || decider::Event::Input(input.clone()));
+                    }
                 }
                 _ => self.watch_infra(&change),
             }

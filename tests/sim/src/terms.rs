@@ -6,7 +6,8 @@ use std::ops::Range;
 use decant_core::{
     GuestId, VmId,
     policy::{
-        FallbackMode, FreezeSpec, GrantSpec, Mode, OnDrainTimeout, Policy, PolicySpec, TimeoutsSpec,
+        FallbackMode, FreezeSpec, GrantSpec, Mode, OnDrainTimeout, OnNoRoom, Policy, PolicySpec,
+        TimeoutsSpec,
     },
 };
 
@@ -26,7 +27,11 @@ pub struct PlainPolicy {
     pub fallback: FallbackMode,
     pub budget: Budget,
     pub submission: Ms,
-    pub migration: Ms,
+    /// `None` leaves it to KubeVirt's own timeout.
+    pub migration: Option<Ms>,
+    pub attempts: usize,
+    /// `onNoRoom: StopInPlace`.
+    pub stops_in_place: bool,
     pub drain: Ms,
     pub r#return: Ms,
     pub stall: Ms,
@@ -65,7 +70,9 @@ impl PlainPolicy {
             ]),
             budget: agenda.pick(&budgets),
             submission,
-            migration,
+            migration: agenda.percent(70).then_some(migration),
+            attempts: agenda.pick(&[1, 2, 2, 3]),
+            stops_in_place: agenda.percent(15),
             drain,
             r#return: agenda.pick(&[MINUTE, 15 * MINUTE]),
             stall: agenda.pick(&[3 * MINUTE, 30 * MINUTE]),
@@ -124,13 +131,15 @@ impl PlainPolicy {
             mode: mode(!self.observe),
             timeouts: Some(TimeoutsSpec {
                 submission: text(self.submission),
-                migration: text(self.migration),
+                migration: self.migration.and_then(text),
                 migration_per_gib: None,
                 drain: text(self.drain),
                 r#return: text(self.r#return),
                 stall: text(self.stall),
             }),
             on_drain_timeout: self.holds.then_some(OnDrainTimeout::Hold),
+            migration_attempts: self.attempts.try_into().ok(),
+            on_no_room: self.stops_in_place.then_some(OnNoRoom::StopInPlace),
             max_unavailable: Some(budget.as_str().into()),
             fallback: Some(self.fallback),
             unfenced: mode(self.acts_unfenced),

@@ -4,7 +4,7 @@ use decant_core::{
     Input, Written,
     command::{Action, Dispatch, NodeIntent, Target},
     record::Record,
-    view::{GuestUpdate, InfraUpdate},
+    view::{GuestUpdate, InfraUpdate, Room},
 };
 
 use crate::agenda::ms;
@@ -78,10 +78,14 @@ pub fn input(input: &Input) -> Option<String> {
             it.fence,
             it.remediation,
             it.eviction,
-            flags([(it.deleting, "deleting")])
+            flags([
+                (it.deleting, "deleting"),
+                (it.paused, "paused"),
+                (it.etcd_healthy == Some(false), "etcd-dead")
+            ])
         ),
         Input::Control(infra, control) => format!("{infra} paused: {}", control.pause.is_some()),
-        Input::IdleSince(at) => format!("nobody has led since {at}"),
+        Input::IdleSince(at) => format!("nobody has led since {}", ms(*at) / 1000),
         Input::Pool(guest, pool, replicas) => format!("{pool} of {guest} asks for {replicas:?}"),
         Input::MachinesSynced(synced) => format!("Machines synced: {synced}"),
     })
@@ -120,12 +124,23 @@ fn vms(update: &InfraUpdate) -> String {
                 (vmi.post_copy, "post-copy"),
             ]);
         }
+        if let Some(preflight) = &vm.preflight {
+            line += &flags([
+                (matches!(preflight.room, Room::None(_)), "no-room"),
+                (preflight.pinned.is_some(), "pinned"),
+            ]);
+        }
         for it in &vm.migrations {
             line += &format!(
                 " {}={:?}{}",
                 it.name,
                 it.state,
-                flags([(it.withdrawn, "withdrawn")])
+                flags([
+                    (it.withdrawn, "withdrawn"),
+                    (it.has_target, "has-target"),
+                    (it.held_up.is_some(), "held-up"),
+                    (it.unschedulable.is_some(), "unschedulable")
+                ])
             );
         }
         line

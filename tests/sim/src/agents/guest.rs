@@ -23,7 +23,11 @@ use crate::{
 pub struct Agent {
     pub link: Link,
     pub watch: DelayQueue,
-    pub tasks: BTreeMap<NodeName, Task>,
+    tasks: BTreeMap<NodeName, Task>,
+    /// For how long it has drained each node, by commands that have ended.
+    drained_for: BTreeMap<NodeName, Ms>,
+    /// It has at some time been made to lie.
+    pub has_lied: bool,
     /// It does nothing, and reports this of every command.
     pub lie: Option<Outcome>,
     nodes: BTreeMap<NodeName, Node>,
@@ -31,6 +35,7 @@ pub struct Agent {
 
 pub struct Task {
     generation: u64,
+    since: Ms,
     command: NodeCommand,
     reported: Option<Report>,
     /// When the pods will have left, and then their volumes.
@@ -50,6 +55,26 @@ impl Agent {
         Self {
             nodes: world.guests[guest].nodes.clone(),
             ..Self::default()
+        }
+    }
+
+    /// For how long it has worked on the node's drain. `None` if it cannot be trusted to have.
+    pub fn drain_time(&self, name: &NodeName, now: Ms) -> Option<Ms> {
+        let task = self.tasks.get(name);
+        let task = task.filter(|it| matches!(it.command.intent, NodeIntent::Drain(..)));
+        let earlier = self.drained_for.get(name).copied().unwrap_or(0);
+        (!self.has_lied).then(|| earlier + task.map_or(0, |it| now - it.since))
+    }
+
+    fn drop_command(&mut self, name: &NodeName, now: Ms) {
+        let drained_for = self.drain_time(name, now).unwrap_or(0);
+        self.drained_for.insert(name.clone(), drained_for);
+        self.tasks.remove(name);
+    }
+
+    pub fn drop_commands(&mut self, now: Ms) {
+        for name in self.tasks.keys().cloned().collect::<Vec<_>>() {
+            self.drop_command(&name, now);
         }
     }
 }
@@ -108,6 +133,14 @@ impl Sim {
                 emit!(self.agenda, "Decant's {what} of {name} is written");
                 self.agenda.count(what);
                 self.checker.writing_cordon(&name, node);
+                let (world, now) = (&self.world, self.agenda.now);
+                match (world.vm_of(guest, &name), &mark) {
+                    (Some(vm), Some(mark)) if !node.shown.cordoned => {
+                        self.checker.cordoning(world, vm, &mark.evacuation, now)
+                    }
+                    (Some(vm), None) => self.checker.uncordoning(world, vm, &name, now),
+                    _ => {}
+                }
                 self.world.edit_node(guest, &name, |node| {
                     (node.shown.cordoned, node.shown.cordon) = (mark.is_some(), mark);
                 });
@@ -134,16 +167,16 @@ impl Sim {
         let Target::Node(_, name) = dispatch.target else {
             return;
         };
-        let tasks = &mut self.guests[guest].tasks;
-        tasks.remove(&name);
+        self.guests[guest].drop_command(&name, self.agenda.now);
         if let Some(Action::Node(command)) = dispatch.command.map(|it| it.action) {
             let task = Task {
                 generation: dispatch.generation,
+                since: self.agenda.now,
                 command,
                 reported: None,
                 drained_at: None,
             };
-            tasks.insert(name.clone(), task);
+            self.guests[guest].tasks.insert(name.clone(), task);
             self.attempt_node(guest, name);
         }
     }
@@ -191,7 +224,7 @@ impl Sim {
         let NodeIntent::Drain(_, window) = task.command.intent else {
             return None;
         };
-        let node = self.world.guests[guest].nodes.get_mut(name);
+        let node = self.world.guests[guest].nodes.get(name);
         let node = node.filter(|node| node.has_pods)?;
         let mut progress = DrainProgress {
             pods_left: 1,
@@ -208,7 +241,7 @@ impl Sim {
                 (pods_gone, pods_gone + agenda.pick(&[0, 0, 5 * SECOND]))
             });
             if agenda.now >= volumes_gone {
-                node.has_pods = false;
+                self.world.drained(guest, name, agenda);
                 return None;
             } else if agenda.now >= pods_gone {
                 (progress.pods_left, progress.volumes_left) = (0, 1);

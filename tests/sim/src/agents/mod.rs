@@ -7,12 +7,13 @@ pub mod guest;
 pub mod infra;
 
 use decant_core::{
-    Input,
+    EvacuationId, Input,
     command::{Dispatch, Target},
 };
 
 use crate::{
     agenda::{DelayQueue, Ms, NEVER, SECOND, emit},
+    check::Method,
     sim::Sim,
 };
 
@@ -143,7 +144,7 @@ impl Sim {
         self.link(peer).stream = None;
         match peer {
             Peer::Infra(infra) => self.infras[infra].drop_commands(),
-            Peer::Guest(guest) => self.guests[guest].tasks.clear(),
+            Peer::Guest(guest) => self.guests[guest].drop_commands(self.agenda.now),
         }
         self.agenda.after(50..3 * SECOND, (peer, Event::Dial));
     }
@@ -213,6 +214,18 @@ impl Sim {
                 link.down.send(&mut self.agenda, (peer, event));
             }
         }
+    }
+
+    /// Has the checker judge a delete of Decant's that is about to take effect.
+    pub fn stopping(&mut self, vm: usize, method: Method, evacuation: &EvacuationId) {
+        let (it, now) = (&self.world.vms[vm], self.agenda.now);
+        let drained_for = it
+            .node
+            .as_ref()
+            .and_then(|node| self.guests[it.guest].drain_time(node, now));
+        self.checker.facts.observe(&self.world, now);
+        self.checker
+            .stopping(&self.world, (vm, method), evacuation, drained_for, now);
     }
 
     /// Whether one of the agent's calls to its own API server fails.

@@ -44,6 +44,11 @@ impl Promises {
             let host = vmi.host.map(|host| &world.hosts[host].id.name);
             vmi.uid == command.vmi && host == Some(&command.host) && !vmi.post_copy
         });
+        let lacks_room = || {
+            let checks = command.needs_room && world.infras[vm.infra].checks_room;
+            let marked = vm.live().is_some_and(|vmi| vmi.mark.is_some());
+            checks && marked && !vm.is_on_its_way() && !world.places(&[]).fit(world, vm)
+        };
         match (deed, &command.intent) {
             (Deed::CreateVmim, _) => {
                 let due = watched.is_some_and(|vmi| vmi.uid == command.vmi && vmi.mark.is_some());
@@ -73,6 +78,7 @@ impl Promises {
                     forced || vm.can_start(),
                     "{id} is deleted, and cannot start"
                 );
+                require!(ComesBack, !lacks_room(), "{id} is deleted without room");
             }
             (Deed::Start, _) => {
                 require!(
@@ -87,6 +93,7 @@ impl Promises {
                     in_place.is_some(),
                     "{id} is confirmed to be where it is not"
                 );
+                require!(ComesBack, !lacks_room(), "{id} is confirmed without room");
             }
             (Deed::Done, VmIntent::Migrate) => {
                 let replaced = watched.is_some_and(|vmi| vmi.uid != command.vmi);

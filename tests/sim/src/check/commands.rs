@@ -132,11 +132,11 @@ impl Case<'_> {
             VmIntent::Migrate => {
                 require!(
                     OneWay,
-                    status.fallback.is_none(),
+                    status.fallback.is_none() || status.last_migration.is_some(),
                     "{id} migrates after its fallback"
                 );
                 let submitted = self.was_stored(|it| {
-                    it.status.phase == Phase::Submitted
+                    (it.status.phase == Phase::Submitted || it.status.last_migration.is_some())
                         && it.status.deadline().is_some()
                         && it.status.migration == command.migration
                 });
@@ -240,7 +240,21 @@ impl Case<'_> {
             self.is_granted(),
             "{id} reaches a Machine of another tenant"
         );
-        if let MachineCommand::Delete { .. } = command {
+        if self.machine().is_some_and(|it| it.deleting) {
+            // A delete then only keeps Cluster API from draining the node.
+            let ours = self
+                .record
+                .status
+                .restart
+                .iter()
+                .any(|it| it.replacement.is_some());
+            let skips = matches!(command, MachineCommand::Delete { .. });
+            require!(
+                Delete,
+                !skips || ours || self.is_forced(),
+                "{id} cuts Cluster API's drain short"
+            );
+        } else if let MachineCommand::Delete { .. } = command {
             let decided = self.was_stored(|it| it.status.phase == Phase::Restarting);
             require!(
                 Deadlines,

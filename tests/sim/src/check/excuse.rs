@@ -24,8 +24,19 @@ pub enum Excuse {
     /// Nodes that Decant did not take down have filled the budget for the `stall` time. A tenant
     /// could otherwise hold a host for ever, so one node at a time goes (invariant 8).
     BudgetStalled,
-    /// A queued VM is submitted without a free migration slot once it has waited the `stall` time.
-    QueueStalled,
+    /// KubeVirt's slots have been held for the `stall` time by migrations that do not end.
+    LineStalled,
+    /// Some view of the guest had a gap. What only that view shows cannot be counted, and a tenant
+    /// cannot hold a host by dropping its agent, so its VMs go one at a time (invariant 8).
+    GuestUnseen,
+    /// The VM's spec or the policy says that it waits for its own host.
+    StopsInPlace,
+    /// The infra actuator may not read hosts or pods, and says that room is unchecked.
+    RoomUnchecked,
+    /// CAPK had begun the eviction, and its decisions and deadlines stand.
+    TakenOver,
+    /// Decant was disturbed, or down twice. That may take part of a window, or the whole of a second.
+    ShortOutage,
     /// A VMIM that still runs when the VMI has left looks like the one that moved it, and may end.
     VmimOutlivesMove,
     /// The VM is only observed, so Decant may not remove a mark, or a VMIM that no record names.
@@ -37,15 +48,13 @@ pub enum Excuse {
     HostNeverSeenCordoned,
     /// Someone took the node, or its replacement, down for good. Its slot needs `release`.
     NodeNeverReturns,
-    /// Someone else's restart came first, unseen, so the new boot is on record as the old.
-    BootedBefore,
-    /// Nothing wakes a record just to say that a freeze has come on top of what it waits for.
-    FreezeNotShown,
     /// The words of a report stay until the command that has replaced its own is answered.
     ReportAwaited,
-    /// A pinned VM keeps its slot while its host is cordoned. Which VMs of its guest are left behind
-    /// it depends on the order in which the drain marks them, which no plan can know.
+    /// Who gets the last room, and who is left behind a VM that keeps its slot for good, depends on
+    /// the order in which the drain marks the VMs. No plan can know that.
     OrderOfMarks,
+    /// A plan does not count on the one migration that a detached volume makes possible.
+    SparedByDrain,
 }
 
 #[derive(Default)]

@@ -8,7 +8,8 @@ use decant_core::{
     machine::{Fence, Machine, MachineId},
     record::Phase,
     view::{
-        GuestUpdate, InfraUpdate, MigrationLimits, MigrationState, Node, Outcome, Owner, Vm, Vmi,
+        GuestUpdate, InfraUpdate, MigrationLimits, MigrationState, Node, Outcome, Owner, Room, Vm,
+        Vmi,
     },
 };
 use jiff::{SignedDuration, Timestamp};
@@ -264,6 +265,36 @@ impl<'a> Case<'a> {
 
     pub fn is_observed(&self) -> bool {
         self.terms.observe || self.is_unfenced()
+    }
+
+    pub fn lacks_room(&self) -> bool {
+        self.vm().is_some_and(|vm| {
+            vm.preflight
+                .iter()
+                .any(|it| matches!(it.room, Room::None(_)))
+                || vm
+                    .unfinished_migrations()
+                    .any(|it| it.unschedulable.is_some())
+        })
+    }
+
+    /// It can come back only on its own host.
+    pub fn is_pinned(&self) -> bool {
+        let preflight = self.vm().and_then(|vm| vm.preflight.as_ref());
+        preflight.is_some_and(|it| it.pinned.is_some())
+            || (self.terms.stops_in_place && self.lacks_room())
+    }
+
+    pub fn is_member(&self) -> bool {
+        let mut nodes = self.nodes().into_iter().flat_map(|it| it.values());
+        self.vm().is_some_and(|vm| vm.control_plane)
+            || self
+                .record
+                .status
+                .node
+                .iter()
+                .any(|node| node.control_plane)
+            || nodes.any(|node| node.control_plane || node.etcd)
     }
 
     pub fn owner(&self) -> Option<Owner> {

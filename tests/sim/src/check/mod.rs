@@ -1,11 +1,12 @@
 //! The design's invariants, checked by code that shares nothing with the core but its types.
 //!
-//! A decider cannot act on what it has not heard. So a decision is judged against what that leader
-//! had been told when it decided ([`Knowledge`]), and a deed against the truth:
+//! - `outcome` judges what happens to tenants by the truth alone, and so can find a wrong rule;
+//! - `plan` compares a plan with what then happens;
+//! - `actuator` holds the infra actuator to its promises;
+//! - `truth` judges the stored versions of a record, and what is left at the end.
 //!
-//! - `writes` judges each record that a leader writes, and `commands` each command;
-//! - `waits` judges the stored records whenever the leader has had time to catch up;
-//! - `truth` judges what happens to the store, VMs and Nodes, and what is left at the end.
+//! The rest holds a leader to what it had been told ([`Knowledge`]): `writes` judges each record
+//! that it writes, `commands` each command, and `waits` the records whenever it has caught up.
 //!
 //! `excuse` lists all that these let pass.
 
@@ -14,16 +15,13 @@ mod budget;
 mod commands;
 mod excuse;
 mod knowledge;
+mod outcome;
 mod plan;
 mod truth;
 mod waits;
 mod writes;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    rc::Rc,
-};
+use std::{collections::BTreeMap, fmt, rc::Rc};
 
 use decant_core::{
     Core, EvacuationId, InfraName, Input, Output, Settings,
@@ -34,8 +32,9 @@ use jiff::Timestamp;
 pub use self::{
     actuator::{Deed, Promises},
     excuse::Excuse,
+    outcome::{MACHINE_DELAY, Method},
 };
-use self::{excuse::Excuses, knowledge::Knowledge};
+use self::{excuse::Excuses, knowledge::Knowledge, outcome::Facts};
 use crate::{store::Store, terms::PlainPolicy, world::World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -59,6 +58,18 @@ pub enum Rule {
     Plan,
     /// No VM is stopped that cannot come back.
     ComesBack,
+    /// No guest has fewer serving nodes than its budget allows, through Decant's doing.
+    Serving,
+    /// No delete leaves etcd without a quorum, or without its last member.
+    Quorum,
+    /// No VM is stopped that could have migrated.
+    CouldMigrate,
+    /// No VM is stopped with its pods before their drain has had its window.
+    Drained,
+    /// No healthy node stays cordoned, and none is uncordoned that Cluster API is deleting.
+    Cordons,
+    /// A VM whose Machine Decant has deleted leaves its host.
+    Replacement,
 }
 
 impl fmt::Display for Rule {
@@ -131,18 +142,13 @@ pub struct Checker {
     pending: Vec<Pending>,
     /// Two leaders have acted side by side. Each is still held to what it knew.
     lease_failed: bool,
-    /// The VMs whose VMI Decant has deleted, and that are not up again.
-    taken_down: BTreeMap<usize, EvacuationId>,
-    /// For each guest, the most VMs that may be down by Decant's doing.
-    allowances: BTreeMap<usize, usize>,
-    /// The evacuations that needed no slot, or gave it up on an operator's word.
-    exempt: BTreeSet<EvacuationId>,
+    pub facts: Facts,
     /// The evacuations whose migration a leader has seen fail, whether or not that was stored.
     failed_migrations: BTreeMap<EvacuationId, InfraName>,
-    /// The VMs whose VMI Decant has ever deleted.
-    restarted: BTreeSet<usize>,
-    /// Some part of Decant, or a way between its parts, has been disturbed.
-    troubled: bool,
+    /// How often all of Decant has been down for longer than any window.
+    outages: usize,
+    /// How often a part of it, or a way between its parts, has been disturbed otherwise.
+    disturbances: usize,
     /// The rules that count. Empty for all.
     rules: Vec<Rule>,
     pub excuses: Excuses,
@@ -159,19 +165,18 @@ struct Case<'a> {
 }
 
 impl Checker {
-    pub fn new(settings: Settings, rules: &[Rule]) -> Self {
+    pub fn new(settings: Settings, rules: &[Rule], world: &World) -> Self {
         Self {
-            restarted: BTreeSet::new(),
-            troubled: false,
+            outages: 0,
+            disturbances: 0,
+            facts: Facts::new(world),
             rules: rules.to_vec(),
             settings,
             terms: Vec::new(),
             pasts: BTreeMap::new(),
             pending: Vec::new(),
             lease_failed: false,
-            taken_down: BTreeMap::new(),
-            allowances: BTreeMap::new(),
-            exempt: BTreeSet::new(),
+
             failed_migrations: BTreeMap::new(),
             excuses: Excuses::default(),
             violation: None,
@@ -188,8 +193,12 @@ impl Checker {
         self.violation = self.violation.take().or(verdict.err().filter(counts));
     }
 
-    pub fn views_may_lag(&mut self) {
-        self.troubled = true;
+    pub fn disturbed(&mut self) {
+        self.disturbances += 1;
+    }
+
+    pub fn outage(&mut self) {
+        self.outages += 1;
     }
 
     fn past(&mut self, id: &EvacuationId) -> &mut Past {
@@ -255,8 +264,22 @@ impl Checker {
     pub fn ordered(&mut self, id: &EvacuationId, kind: OrderKind) {
         self.past(id).orders.push(kind);
         if kind == OrderKind::Release {
-            self.exempt.insert(id.clone());
+            self.facts.write_off(id);
         }
+    }
+
+    /// `first` is what the same order became when it was stored before.
+    pub fn ordered_again(&mut self, id: &EvacuationId, first: Option<OrderKind>, again: OrderKind) {
+        let check = || {
+            require!(
+                Delete,
+                first.is_none_or(|it| it == again),
+                "a repeated order for {id} counts as {again}"
+            );
+            Ok(())
+        };
+        self.note(check());
+        self.ordered(id, again);
     }
 
     pub fn on_input(&mut self, term: usize, input: &Input, now: Timestamp) {
@@ -314,11 +337,7 @@ impl Checker {
                 .case(term, record, now)
                 .check_write(before, &beside, world)
             {
-                Ok(slot) => {
-                    failed = 0;
-                    slot.into_iter()
-                        .for_each(|it| self.note_slot(record, it, world));
-                }
+                Ok(()) => failed = 0,
                 Err(_) if failed < writes.len() => {
                     failed += 1;
                     writes.insert(0, record);

@@ -1,16 +1,30 @@
 //! In a run without faults, does what happens match the plan that was made before?
 
-use decant_core::plan::{Planned, PlannedAction};
+use decant_core::{
+    plan::{Planned, PlannedAction},
+    view::Room,
+};
 
 use super::{Checker, Excuse, Verdict, require};
 use crate::world::World;
 
 impl Checker {
     pub fn planned(&mut self, world: &World, plan: &[Planned]) {
-        self.note(plan.iter().try_for_each(|it| self.check_planned(world, it)));
+        let fits = |it: &Planned| it.subject.preflight.iter().any(|it| it.room == Room::Fits);
+        let lacked = self
+            .facts
+            .vms
+            .iter()
+            .zip(&world.vms)
+            .any(|(it, vm)| vm.pinned.is_none() && it.has_lacked_room);
+        let contested = lacked && plan.iter().any(fits);
+        self.note(
+            plan.iter()
+                .try_for_each(|it| self.check_planned(world, it, contested)),
+        );
     }
 
-    fn check_planned(&self, world: &World, planned: &Planned) -> Verdict {
+    fn check_planned(&self, world: &World, planned: &Planned, contested: bool) -> Verdict {
         let (id, action) = (&planned.subject.vm, planned.action);
         let Some(index) = world.find_vm(id) else {
             return Ok(());
@@ -19,20 +33,33 @@ impl Checker {
         let host = vm.vmi.as_ref().and_then(|vmi| vmi.host);
         let happened = if vm.removed {
             PlannedAction::Replace
-        } else if self.restarted.contains(&index) {
+        } else if self.facts.vms[index].stopped_by.is_some() {
             PlannedAction::Restart
         } else if host.is_some_and(|host| world.hosts[host].id != planned.subject.host) {
             PlannedAction::Migrate
         } else {
             PlannedAction::Blocked
         };
-        let mut peers = world.vms.iter().filter(|it| it.guest == vm.guest);
-        let races = peers.any(|it| it.pinned.is_some_and(|host| world.hosts[host].cordoned))
+        let spared = vm.migratable
+            && action != PlannedAction::Blocked
+            && happened == PlannedAction::Migrate
+            && self.facts.vms[index].had_hotplug;
+        let mut peers = (0..world.vms.len()).filter(|&it| world.vms[it].guest == vm.guest);
+        let keeps_slot = |vm: usize| {
+            self.facts.vms[vm].stop.is_some()
+                || world
+                    .node_of(vm)
+                    .is_some_and(|it| it.shown.cordon.is_some())
+        };
+        let races = peers
+            .any(|it| keeps_slot(it) && (it != index || happened != PlannedAction::Blocked))
             && [happened, action].contains(&PlannedAction::Blocked)
             && ![happened, action].contains(&PlannedAction::Migrate);
         require!(
             Plan,
-            happened == action || self.excuses.allow(Excuse::OrderOfMarks, races),
+            happened == action
+                || self.excuses.allow(Excuse::OrderOfMarks, races || contested)
+                || self.excuses.allow(Excuse::SparedByDrain, spared),
             "{id} was planned as {action:?}, and came to {happened:?}"
         );
         Ok(())

@@ -8,7 +8,10 @@ use decant_core::{
     record::{OrderKind, Phase, Reason, Record},
 };
 
-use super::{Checker, Excuse, Verdict, precedes_delete, require};
+use super::{
+    Checker, Excuse, Verdict, precedes_delete, require,
+    writes::{awaits_start, is_same_window, keeps_its_fallback},
+};
 use crate::{
     store::{Object, Store},
     world::{Node, Stage, Vm, World},
@@ -28,6 +31,12 @@ impl Checker {
         let past = self.past(id);
         past.tampered |= deposed || lease_failed;
         past.versions.push(new.clone());
+        if self
+            .excuses
+            .allow(Excuse::GuestUnseen, new.status.reason == Reason::Unverified)
+        {
+            self.facts.write_off(id);
+        }
         let Some(old) = old.filter(|old| !is_namesake(&old.record, new)) else {
             return;
         };
@@ -35,7 +44,7 @@ impl Checker {
         let check = || {
             require!(
                 OneWay,
-                old.fallback.is_none() || old.fallback == new.fallback,
+                keeps_its_fallback(old, new),
                 "{id} forgets its fallback"
             );
             require!(
@@ -43,7 +52,9 @@ impl Checker {
                 !old.phase.is_final() || old.phase == new.phase,
                 "{id} ends twice"
             );
-            let same = (old.phase, &old.followed) == (new.phase, &new.followed);
+            let in_line = awaits_start(new);
+            let extended = new.window_extended && !old.window_extended;
+            let same = is_same_window(old, new) && !in_line && !extended;
             let governs = old.phase.is_migration() || old.phase == Phase::Draining;
             require!(
                 Deadlines,
@@ -58,11 +69,8 @@ impl Checker {
         }
     }
 
-    pub fn deleting_vmi(&mut self, world: &World, vm: usize, evacuation: Option<&EvacuationId>) {
-        let id = evacuation.cloned().unwrap_or_default();
-        self.taken_down.insert(vm, id.clone());
-        self.restarted.insert(vm);
-        self.note(self.check_deletion(world, &world.vms[vm], &id));
+    pub fn deleting_vmi(&mut self, world: &World, vm: usize, evacuation: &EvacuationId) {
+        self.note(self.check_deletion(world, &world.vms[vm], evacuation));
     }
 
     fn check_deletion(&self, world: &World, vm: &Vm, id: &EvacuationId) -> Verdict {
@@ -90,34 +98,7 @@ impl Checker {
             "{id} deletes a VMI after it was cancelled"
         );
 
-        let guest = &world.guests[vm.guest];
-        let down = self.taken_down.iter().filter(|(other, id)| {
-            let other = &world.vms[**other];
-            other.guest == vm.guest
-                && !self.exempt.contains(id)
-                && !self.excuse_lost_record(id)
-                && !self.excuses.allow(
-                    Excuse::OutOfReach,
-                    !guest.terms.admits(&guest.id, &other.id),
-                )
-        });
-        let (down, allowed) = (down.count(), self.allowances.get(&vm.guest));
-        require!(
-            Budget,
-            self.exempt.contains(id) || Some(&down) <= allowed || self.excuse_lease(),
-            "{id} makes {down} VMs that Decant has taken down at once"
-        );
         Ok(())
-    }
-
-    pub fn vm_changed(&mut self, world: &World, vm: usize) {
-        if world.vms[vm].is_up() || !world.vms[vm].is_wanted() {
-            self.taken_down.remove(&vm);
-        }
-    }
-
-    pub fn taken_down_by_hand(&mut self, vm: usize) {
-        self.taken_down.remove(&vm);
     }
 
     /// Decant is about to set its mark on the Node, or lift its cordon.
@@ -135,10 +116,9 @@ impl Checker {
 
     /// Faults have stopped and nothing is due. `served` tells which guests have an honest agent.
     pub fn at_rest(&mut self, world: &World, store: &Store, served: &[bool]) {
-        let mut vms = world.vms.iter().enumerate();
-        let verdict =
-            vms.try_for_each(|(index, vm)| self.check_vm_at_rest(world, store, index, vm));
+        let verdict = (world.vms.iter()).try_for_each(|vm| self.check_vm_at_rest(world, store, vm));
         self.note(verdict);
+        self.note(self.check_outcomes_at_rest(world));
         for (index, guest) in world.guests.iter().enumerate().filter(|it| served[it.0]) {
             let verdict = guest.nodes.iter().try_for_each(|(name, node)| {
                 let mut active = store.records().filter(|it| it.is_active());
@@ -148,7 +128,9 @@ impl Checker {
                 // A node that went down stays cordoned until it is Ready from a new boot.
                 let mut vms = world.vms.iter().enumerate();
                 let down = vms.any(|(index, vm)| {
-                    vm.node.as_ref() == Some(name) && vm.is_wanted() && !world.has_true_node(index)
+                    let going = vm.machine.iter().any(|it| it.deleting);
+                    vm.node.as_ref() == Some(name)
+                        && (going || (vm.is_wanted() && !world.has_true_node(index)))
                 });
                 // So does one that passed for the node of a VM that went down.
                 let rebooted = node.shown.ready
@@ -159,7 +141,7 @@ impl Checker {
                         .all(|it| it.boot_id != node.shown.boot_id);
                 let forged = world.has_false_nodes(index) && !rebooted;
                 require!(
-                    Undo,
+                    Cordons,
                     node.shown.cordon.is_none()
                         || claimed
                         || down
@@ -177,7 +159,7 @@ impl Checker {
         }
     }
 
-    fn check_vm_at_rest(&self, world: &World, store: &Store, index: usize, vm: &Vm) -> Verdict {
+    fn check_vm_at_rest(&self, world: &World, store: &Store, vm: &Vm) -> Verdict {
         let id = &vm.id;
         let records = store.records().filter(|it| it.spec.vm() == *id);
         let active = records.clone().filter(|it| it.is_active());
@@ -193,7 +175,9 @@ impl Checker {
             let moved_it = |it: &Record| {
                 names(it) && it.status.phase == Phase::Migrated && vmim.stage == Stage::Running
             };
-            let wanted = active.clone().any(|it| it.status.fallback.is_none());
+            let wanted = active
+                .clone()
+                .any(|it| it.status.fallback.is_none() || it.status.last_migration.is_some());
             let outlives_move = active.clone().count() == 0 && records.clone().any(moved_it);
             require!(
                 Undo,
@@ -211,18 +195,27 @@ impl Checker {
             .machine
             .iter()
             .any(|it| it.remediation == Remediation::SkippedByUs);
-        let down = active
-            .clone()
-            .any(|it| it.status.phase.holds_slot() && it.status.reason != Reason::Overdue);
+        let down = active.clone().any(|it| {
+            it.status.phase.holds_slot()
+                && (it.status.reason != Reason::Overdue
+                    || !vm.is_up()
+                    || vm.vmi.iter().any(|vmi| vmi.uid == it.spec.vmi.uid))
+        });
         require!(
             Undo,
             !shielded || down,
             "the Machine of {id} is left without remediation"
         );
-        if let Some(evacuation) = self.taken_down.get(&index) {
+        if let Some(stop) = self.facts.vms[vm.seat]
+            .stop
+            .as_ref()
+            .filter(|_| vm.restarting)
+        {
+            let evacuation = &stop.evacuation;
+            let starts = vm.vmi.is_some() || !vm.can_start();
             require!(
-                Ends,
-                vm.vmi.is_some() || self.excuse_lost_record(evacuation) || self.excuse_lease(),
+                ComesBack,
+                starts || self.excuse_lost_record(evacuation) || self.excuse_lease(),
                 "{evacuation} has left {id} stopped"
             );
         }
@@ -253,20 +246,21 @@ impl Checker {
                 .allow(Excuse::HostNeverSeenCordoned, !record.status.host_cordoned);
             return stuck.then_some(OrderKind::Cancel);
         }
-        let mut guests_vms = world.vms.iter().filter(|other| other.guest == vm.guest);
-        let booted_before =
-            (vm.live().zip(record.status.node.as_ref())).is_some_and(|(vmi, node)| {
-                vmi.uid != record.spec.vmi.uid && node.boot_id == vmi.uid.as_str()
-            });
-        let down_for_good = match record.status.restart.as_ref()?.replacement {
-            Some(_) => guests_vms.any(|it| it.id != vm.id && (!it.is_up() || !it.labelled)),
-            None => !vm.is_up(),
-        };
-        let hopeless = self.excuses.allow(Excuse::NodeNeverReturns, down_for_good)
+        let mut seat = world.in_seat(vm.seat).map(|vm| &world.vms[vm]);
+        let wanted = world.wants_seat(vm.seat) || (vm.removed && vm.machine_id.is_none());
+        let down_for_good = wanted && !seat.any(|it| it.is_up() && it.labelled);
+        // After a scale-down only a whole pool ends the wait.
+        let mut pool = world
+            .vms
+            .iter()
+            .filter(|it| it.guest == vm.guest && it.machine.is_some());
+        let never_whole = vm.removed && pool.any(|it| !it.is_up() || !it.labelled);
+        let hopeless = self
+            .excuses
+            .allow(Excuse::NodeNeverReturns, down_for_good || never_whole)
             || self
                 .excuses
-                .allow(Excuse::FalseNodes, world.has_false_nodes(vm.guest))
-            || self.excuses.allow(Excuse::BootedBefore, booted_before);
+                .allow(Excuse::FalseNodes, world.has_false_nodes(vm.guest));
         hopeless.then_some(OrderKind::Release)
     }
 

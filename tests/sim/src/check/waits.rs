@@ -43,12 +43,10 @@ impl Checker {
         } = copy.reconcile(now);
         let all = writes.len();
         let writes = writes.iter().filter(|it| {
-            let frozen = it.status.reason == Reason::Schedule || it.status.earliest_start.is_some();
             let stands = |it: &Record| (it.status.phase, it.status.deadline());
             let awaited = core.record(&it.id).map(stands) == Some(stands(it))
                 && self.terms[term].awaits_report(&it.id);
-            !self.excuses.allow(Excuse::FreezeNotShown, frozen)
-                && !self.excuses.allow(Excuse::ReportAwaited, awaited)
+            !self.excuses.allow(Excuse::ReportAwaited, awaited)
         });
         let news = |it: &&Dispatch| !self.terms[term].stands(it) && writes.clone().count() == all;
         let dispatches = dispatches.iter().filter(news).map(trace::dispatch);
@@ -109,7 +107,7 @@ impl<'a> Case<'a> {
         let holders = self.holders(store.records());
         let holding = vms(holders.iter().copied());
         let behind_own_guest = match (phase, reason, status.deadline()) {
-            (Phase::Waiting, Reason::Budget, None) => self.budget_may_be_full(holding),
+            (Phase::Waiting, Reason::Budget, None) => holding > 0,
             (Phase::Waiting, Reason::Held, None) => holders.iter().any(|it| is_held(it)),
             (Phase::Waiting, Reason::Quorum, None) if !status.alert => !holders.is_empty(),
             (Phase::Queued, Reason::MigrationSlot, _) => {
@@ -127,7 +125,7 @@ impl<'a> Case<'a> {
                 self.now < since + span(self.terms.max_hold)
             }
             (Reason::DrainTimeout, _) => self.terms.holds,
-            (Reason::Quorum, _) if status.alert => self.vm().is_some_and(|vm| vm.control_plane),
+
             _ => true,
         };
         require!(
@@ -148,8 +146,9 @@ impl<'a> Case<'a> {
                 && self.host_cordoned() == Some(true)
         });
         let pinned = vms(pinned);
-        let size = self.nodes().map_or(0, |nodes| nodes.len()) + holding;
-        let deadlock = reason == Reason::Budget && pinned >= self.terms.limit(size);
+        let size = self.nodes().map_or(0, |nodes| nodes.len()) + self.known.vms.len();
+        let deadlock =
+            (phase, reason) == (Phase::Waiting, Reason::Budget) && pinned >= self.terms.limit(size);
         require!(
             Reasons,
             !deadlock,
@@ -165,21 +164,6 @@ impl<'a> Case<'a> {
 
     fn machine_is_going(&self) -> bool {
         self.record.spec.machine.is_some() && self.machine().is_none_or(|it| it.deleting)
-    }
-
-    /// Counts generously: a node may be counted for itself and again for its VM.
-    fn budget_may_be_full(&self, holders: usize) -> bool {
-        let guest = Some(&self.record.spec.guest);
-        let vms = self.known.vms.values();
-        let vms_down = vms.filter(|vm| vm.guest.as_ref() == guest && !vm.is_up());
-        let full = self
-            .nodes()
-            .filter(|_| self.node().is_some())
-            .is_none_or(|nodes| {
-                let down = nodes.values().filter(|node| !node.ready || node.cordoned);
-                holders + down.count() + vms_down.count() >= self.terms.limit(nodes.len())
-            });
-        holders > 0 && full
     }
 
     fn has_cause(&self, store: &Store) -> bool {
@@ -201,16 +185,20 @@ impl<'a> Case<'a> {
             Reason::DeleteRefused => self.vm_outcome() == Some(Outcome::Refused),
             Reason::AwaitingHost => status.pinned && self.host_cordoned() == Some(true),
             Reason::DrainTimeout => self.has_passed(status.deadline()),
-            Reason::Overdue => {
-                let replacing = status.restart.iter().any(|it| it.replacement.is_some());
-                let in_vain = replacing && self.vmi().is_none() && !self.machine_is_going();
-                self.has_passed(status.deadline()) && !in_vain
-            }
+            Reason::Overdue => self.has_passed(status.deadline()),
             Reason::Budget | Reason::Held | Reason::Deadlock => true,
-            Reason::Quorum => {
-                self.vm().is_some_and(|vm| vm.control_plane)
-                    || self.node().is_some_and(|node| node.control_plane)
-                    || status.node.as_ref().is_some_and(|node| node.control_plane)
+            Reason::Quorum | Reason::LastMember => self.is_member(),
+            Reason::NoRoom => {
+                self.lacks_room()
+                    || status.attempts.lacked_room
+                    || self
+                        .new_vmi()
+                        .is_some_and(|vmi| vmi.unschedulable.is_some())
+            }
+            Reason::CannotStart => {
+                let preflight = self.vm().and_then(|vm| vm.preflight.as_ref());
+                preflight.is_some_and(|it| it.cannot_start.is_some())
+                    || self.machine().is_some_and(|it| it.paused)
             }
             Reason::AwaitingGuest => {
                 let away = INFRAS.map(|infra| self.known.infra(&infra.into()).synced);

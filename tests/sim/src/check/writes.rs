@@ -4,26 +4,53 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{
     command::{Action, NodeIntent, Target},
-    record::{FallbackCause, OrderKind, Phase, Reason, Record, Status},
+    record::{FallbackCause, LastMigration, OrderKind, Phase, Reason, Record, Status},
     view::{MigrationState, Outcome, Owner},
 };
 use jiff::Timestamp;
 
-use super::{Case, Excuse, Verdict, Violation, budget::Slot, require};
+use super::{Case, Excuse, Verdict, require};
 use crate::{
-    agenda::{ms, span},
+    agenda::{MINUTE, Ms, SECOND, ms, span},
     decider::MOST_SKEW,
     world::{Naming, World},
 };
 
+/// How often an evacuation may go back to migrating (invariant 3).
+const MOST_SECOND_LOOKS: u32 = 3;
+
+pub fn keeps_its_fallback(old: &Status, new: &Status) -> bool {
+    let looks = new.attempts.second_looks;
+    let looks_again = looks > old.attempts.second_looks && looks <= MOST_SECOND_LOOKS;
+    let migrates = new.phase == Phase::Queued || new.phase.is_migration();
+    old.fallback.is_none() || (old.fallback == new.fallback && !migrates) || looks_again
+}
+
+/// Its window is the one for submission, which does not run while others fill KubeVirt's slots.
+pub fn awaits_start(status: &Status) -> bool {
+    status.phase == Phase::Submitted || status.last_migration == Some(LastMigration::Submitted)
+}
+
+pub fn is_same_window(old: &Status, new: &Status) -> bool {
+    let window = |it: &Status| {
+        (
+            it.phase,
+            it.phase_since,
+            it.last_migration,
+            it.attempts.ended,
+        )
+    };
+    window(old) == window(new) && old.followed == new.followed
+}
+
 impl Case<'_> {
-    /// `beside` holds the other active records. Returns the slot that the write takes, if any.
+    /// `beside` holds the other active records.
     pub fn check_write(
         &self,
         before: Option<&Record>,
         beside: &[&Record],
         world: &World,
-    ) -> Result<Option<Slot>, Violation> {
+    ) -> Verdict {
         let (id, status) = (&self.record.id, &self.record.status);
         let before = before.map(|record| &record.status);
         let entered = before.is_none_or(|before| before.phase != status.phase);
@@ -33,7 +60,7 @@ impl Case<'_> {
                     == (status.phase, &status.deadline, &status.fallback)
             });
             require!(PartialView, same, "{id} moves on without a view of its VM");
-            return Ok(None);
+            return Ok(());
         }
         require!(
             Reasons,
@@ -45,7 +72,7 @@ impl Case<'_> {
         self.check_deadline(before)?;
         self.check_node(before, world)?;
         if !entered {
-            return Ok(None);
+            return Ok(());
         }
         match status.phase {
             Phase::Submitted => self.check_pacing(before, beside)?,
@@ -53,18 +80,16 @@ impl Case<'_> {
                 self.check_tenants_time()?;
                 self.check_breaker(beside)?;
                 self.check_taking_down()?;
-                return self.check_slot(before, beside).map(Some);
             }
             Phase::Restarting => {
                 self.check_taking_down()?;
                 self.check_delete(before)?;
-                return Ok(self.is_forced().then_some(Slot::Exempt));
             }
             Phase::Cancelled => require!(OneWay, !self.has_left(), "{id} overlooks a late success"),
-            Phase::Restarted | Phase::Replaced => self.check_recovery(beside)?,
+            Phase::Restarted => self.check_recovery(beside)?,
             _ => {}
         }
-        Ok(None)
+        Ok(())
     }
 
     fn check_fallback(&self, before: Option<&Status>) -> Verdict {
@@ -74,11 +99,12 @@ impl Case<'_> {
             status.fallback.is_some() || !status.phase.holds_slot(),
             "{id} takes its node down without having fallen back"
         );
-        if before.is_some_and(|before| before.fallback.is_some()) {
-            let stays = status.fallback.is_some()
-                && status.phase != Phase::Queued
-                && !status.phase.is_migration();
-            require!(OneWay, stays, "{id} goes back to migrating");
+        if let Some(before) = before.filter(|before| before.fallback.is_some()) {
+            require!(
+                OneWay,
+                keeps_its_fallback(before, status),
+                "{id} goes back to migrating"
+            );
             return Ok(());
         }
         let (Some(fallback), Some(vm), Some(vmi)) = (&status.fallback, self.vm(), self.vmi())
@@ -90,7 +116,9 @@ impl Case<'_> {
             (vm.migration(name)).is_some_and(|it| it.state != MigrationState::Failed)
         };
         let justified = match fallback.cause {
-            FallbackCause::NotMigratable => vmi.not_migratable.is_some() || vmi.finished,
+            FallbackCause::NotMigratable => {
+                vmi.not_migratable.is_some() || vmi.finished || self.is_pinned()
+            }
             FallbackCause::MigrationRefused => self.vm_outcome() == Some(Outcome::Refused),
             FallbackCause::MigrationFailed => {
                 !vmi.migrating && !status.followed.iter().chain(&status.migration).all(alive)
@@ -116,31 +144,43 @@ impl Case<'_> {
         Ok(())
     }
 
+    fn others_migrate(&self) -> bool {
+        let mut vms = self.known.vms.iter();
+        vms.any(|(id, vm)| *id != self.record.spec.vm() && !vm.migrations.is_empty())
+    }
+
     fn check_deadline(&self, before: Option<&Status>) -> Verdict {
         let (id, status, terms) = (&self.record.id, &self.record.status, self.terms);
-        let window = match status.phase {
-            Phase::Submitted => terms.submission,
-            Phase::Migrating => terms.migration,
-            Phase::Draining => terms.drain,
-            Phase::Restarting => terms.r#return,
+        let kubevirts = self.vmi().map_or(0, |vmi| {
+            vmi.migration_timeout_seconds.cast_signed() * SECOND
+        });
+        let window = match (status.phase, status.last_migration) {
+            (Phase::Submitted, _) | (Phase::Draining, Some(LastMigration::Submitted)) => {
+                terms.submission
+            }
+            (Phase::Migrating, _) | (Phase::Draining, Some(LastMigration::Started)) => terms
+                .migration
+                .unwrap_or((kubevirts + MINUTE).max(10 * MINUTE)),
+            (Phase::Draining, None) => terms.drain,
             _ => return Ok(()),
         };
-        let fresh = status.deadline() == Some(self.now + span(window));
-        // Following another migration is a phase of its own.
-        let same = |it: &&Status| (it.phase, &it.followed) == (status.phase, &status.followed);
-        let right = match before.filter(same) {
+        let end = Some(self.now + span(window));
+        let fresh = status.deadline() == end;
+        let right = match before.filter(|it| is_same_window(it, status)) {
             None => fresh || (status.taken_over && status.deadline() > Some(self.now)),
-            // A pinned VM's window starts when it can return; a hold or settling may outlast it.
-            Some(_) if status.reason == Reason::AwaitingHost => true,
-            Some(_) if matches!(status.reason, Reason::Held | Reason::Settling) => true,
-            Some(before) if before.deadline().is_some() => before.deadline == status.deadline,
-            // Nothing can be done about post-copy, or about a delete that is refused.
-            Some(_) if status.alert && status.deadline().is_none() => true,
-            Some(_) if status.phase.is_migration() => {
-                require!(OneWay, false, "{id} goes on migrating without a deadline");
-                false
+            Some(before) if before.deadline().is_some() => {
+                let extended = status.window_extended
+                    && !before.window_extended
+                    && self.has_passed(before.deadline());
+                before.deadline == status.deadline
+                    || (extended && status.deadline() <= end)
+                    || (fresh
+                        && awaits_start(status)
+                        && (before.behind_others || self.others_migrate()))
             }
-            Some(_) => fresh,
+            // Nothing can be done about post-copy.
+            Some(_) if status.alert && status.deadline().is_none() => true,
+            Some(_) => fresh && !status.phase.is_migration(),
         };
         require!(
             Deadlines,
@@ -196,12 +236,19 @@ impl Case<'_> {
                 .vm()
                 .is_some_and(|vm| vm.unfinished_migrations().next().is_some());
         let others = beside.iter().copied();
-        let stalled = self.has_passed(queued.and_then(Status::deadline));
+        let moves = |it: &&Record| {
+            it.id != *id
+                && it.spec.host() == self.record.spec.host()
+                && self.takes_migration_slot(it)
+                && it.status.deadline() > Some(self.now)
+        };
+        let stalled =
+            self.has_passed(queued.and_then(Status::deadline)) && !beside.iter().any(moves);
         require!(
             Restraint,
             needs_no_slot
                 || !self.slots_are_full(others.filter(|it| it.id != *id), true)
-                || self.checker.excuses.allow(Excuse::QueueStalled, stalled),
+                || self.checker.excuses.allow(Excuse::LineStalled, stalled),
             "{id} is submitted beyond KubeVirt's limits"
         );
         let paused = self.is_paused() && !self.record.status.taken_over;
@@ -276,7 +323,7 @@ impl Case<'_> {
         };
         let failures = beside.iter().copied().chain([self.record]).filter(failed);
         let failures: BTreeMap<_, _> = failures
-            .map(|it| (&it.id, &it.spec.vmi.namespace))
+            .map(|it| (it.spec.vm(), &it.spec.vmi.namespace))
             .collect();
         let open = failures.len() >= settings.breaker_failures
             && failures.values().collect::<BTreeSet<_>>().len() >= settings.breaker_namespaces;
@@ -294,13 +341,20 @@ impl Case<'_> {
         }
         require!(
             Restraint,
-            over(status.announced_at, terms.notice),
+            over(
+                status.announced_at,
+                terms.notice - Ms::from(status.notice_given) * SECOND
+            ),
             "{id} cuts the notice short"
         );
         let held = self.node().is_some_and(|node| node.held);
         require!(
             Restraint,
-            !held || over(status.held_since, terms.max_hold),
+            !held
+                || over(
+                    status.held_since,
+                    terms.max_hold - Ms::from(status.hold_given) * SECOND
+                ),
             "{id} ignores a hold"
         );
         let frozen = terms
@@ -355,15 +409,6 @@ impl Case<'_> {
     /// The new VMI is Ready and, if its node can be seen, that is Ready from a new boot.
     pub fn is_back(&self) -> bool {
         let status = &self.record.status;
-        if let Some(replacement) = status
-            .restart
-            .as_ref()
-            .and_then(|it| it.replacement.as_ref())
-        {
-            let mut vms = self.known.vms.values();
-            let by = replacement.by.as_deref();
-            return vms.any(|vm| by.is_some() && vm.capk_machine.as_deref() == by && vm.is_up());
-        }
         let rebooted = match (&status.node, self.nodes(), self.node()) {
             (Some(before), _, Some(node)) => node.ready && node.boot_id != before.boot_id,
             // It may have registered under another name.

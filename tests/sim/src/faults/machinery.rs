@@ -9,7 +9,7 @@ use decant_core::{
 
 use super::Fault;
 use crate::{
-    agenda::{Ms, SECOND, emit},
+    agenda::{MINUTE, Ms, SECOND, emit},
     agents::Peer,
     decider::Event,
     sim::Sim,
@@ -18,13 +18,23 @@ use crate::{
 impl Sim {
     pub(super) fn upset_leader(&mut self, fault: Fault, _: usize) -> Option<()> {
         let term = self.leader()?;
-        self.checker.views_may_lag();
+        if fault == Fault::Outage {
+            self.checker.outage();
+        } else {
+            self.checker.disturbed();
+        }
         let until = self.a_while();
         let soon = self.agenda.within(1..30 * SECOND);
         match fault {
             Fault::LeaderKilled => {
                 self.end_term(term, 200);
                 self.agenda.at(until, (term, Event::Begin));
+            }
+            // All of Decant is down for longer than any window.
+            Fault::Outage => {
+                self.end_term(term, 100);
+                self.agenda
+                    .after(25 * MINUTE..40 * MINUTE, (term, Event::Begin));
             }
             // It checks its Lease before it writes or commands, so when it wakes it only finishes
             // what it had begun.
@@ -61,7 +71,7 @@ impl Sim {
     }
 
     pub(super) fn upset_agent(&mut self, fault: Fault, vm: usize) -> Option<()> {
-        self.checker.views_may_lag();
+        self.checker.disturbed();
         let vm = &self.world.vms[vm];
         let peer = (self.agenda).pick(&[Peer::Infra(vm.infra), Peer::Guest(vm.guest)]);
         emit!(self.agenda, "* {peer:?} is hit");

@@ -4,10 +4,12 @@
 //! random times and also between any two steps, since the races worth finding last milliseconds.
 
 mod machinery;
+mod mend;
 mod people;
 
 use decant_core::command::Target;
 
+pub use self::people::Retry;
 use crate::{
     agenda::{Agenda, MINUTE, Ms, SECOND, emit},
     coverage::CoveragePoint,
@@ -37,14 +39,17 @@ macro_rules! faults {
 }
 
 faults! {
-    upset_leader: LeaderKilled LeaderFrozen TwoLeaders StoreFails StoreWatchLags StoreRelisted
-        MachinesLost;
+    upset_leader: LeaderKilled LeaderFrozen TwoLeaders Outage StoreFails StoreWatchLags
+        StoreRelisted MachinesLost;
     upset_agent: StreamBroken Partition LinkStalls AgentKilled ViewGap ViewStale CallsFail;
     edit_record: RecordDeleted RecordDamaged DeadlineGarbled DeadlineRemoved RecordTouched;
     operate: Cancel Force ForceWithoutDrain Release Pause Resume PolicyChanged;
-    meddle_with_infra: HostDrained HostUncordoned DrainAbandoned Descheduled WrongMark MarkCleared
-        MigratedByHand MigrationEnds PostCopyBegins VmimDeleted VmiDeleted VmiFinished VmStopped
-        VmStarted VmDeleted VmOrphaned Unlabelled DisksLost MachineDeleted RemediationSkipped FenceFlipped;
+    meddle_with_infra: HostDrained DrainTimesOut HostUncordoned DrainAbandoned RoomTaken RoomFreed
+        Descheduled WrongMark MarkCleared MigratedByHand MigrationEnds PostCopyBegins VmimDeleted
+        QuotaFlipped VmiDeleted VmiFinished VmStopped VmStarted VmDeleted VmOrphaned Unlabelled
+        DisksLost VolumesChange;
+    meddle_with_machine: MachineDeleted ScaledDown RolledOut PoolsPaused RemediationSkipped
+        FenceFlipped EtcdFails;
     meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld NodeFails NodeDeleted NodeRegistered
         PodsBlocked NodeForged AgentLies AgentGone;
 }
@@ -116,7 +121,12 @@ impl Sim {
         let evacuated = self.agenda.any(evacuated);
         let vm = evacuated
             .filter(|_| self.agenda.percent(75))
-            .unwrap_or_else(|| self.agenda.rng.usize(..self.world.vms.len()));
+            .or_else(|| {
+                let vms = self.world.vms.iter().enumerate();
+                self.agenda
+                    .any(vms.filter(|(_, vm)| !vm.neighbour).map(|it| it.0))
+            })
+            .unwrap_or_default();
         self.strike_at(fault, vm);
     }
 
@@ -138,7 +148,11 @@ impl Sim {
             let gap = agenda.pick(&[5, 5, 60, 3 * SECOND]);
             at += agenda.rng.i64(0..gap);
             let fault = agenda.pick(&storm.kinds);
-            agenda.at(at, Aimed(fault, vm));
+            let vms = self.world.vms.iter().enumerate();
+            let peers = vms.filter(|(_, it)| it.guest == self.world.vms[vm].guest && !it.neighbour);
+            let peer = agenda.any(peers).map_or(vm, |it| it.0);
+            let victim = agenda.pick(&[vm, vm, peer]);
+            agenda.at(at, Aimed(fault, victim));
         }
     }
 

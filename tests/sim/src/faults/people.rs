@@ -10,12 +10,15 @@ use decant_core::{
 use super::Fault;
 use crate::{
     agenda::{NEVER, SECOND, emit, timestamp},
-    agents::{self, Peer},
+    agents::Peer,
     decider::Event,
     sim::Sim,
     terms::PlainPolicy,
-    world::{self, Run, Vmim},
+    world::{self, Run, Vmim, World},
 };
+
+/// An order whose answer was lost, and that its sender sends again.
+pub struct Retry(EvacuationId, Order);
 
 impl Sim {
     pub(super) fn operate(&mut self, fault: Fault, vm: usize) -> Option<()> {
@@ -31,6 +34,7 @@ impl Sim {
                 let guest = &mut self.world.guests[it.guest];
                 guest.terms = PlainPolicy::random(&mut self.agenda);
                 emit!(self.agenda, "{} has {:?}", guest.id, guest.terms);
+                self.checker.facts.policy_changed(it.guest, &guest.terms);
                 let policies = self.policies();
                 self.broadcast(1, || Event::Policies(policies.clone()));
                 return Some(());
@@ -46,20 +50,45 @@ impl Sim {
         Order {
             action,
             by: "operator".to_owned(),
-            reason: "a whim".to_owned(),
+            reason: format!("a whim at {}", self.agenda.now),
             at: timestamp(self.agenda.now),
         }
     }
 
-    fn order(&mut self, id: &EvacuationId, kind: OrderKind) -> Option<()> {
-        let (term, order) = (self.leader()?, self.new_order(kind));
-        self.terms[term].core.as_mut()?.order(id, order).ok()?;
-        self.checker.ordered(id, kind);
-        self.reconcile_soon(term);
+    pub(super) fn order(&mut self, id: &EvacuationId, kind: OrderKind) -> Option<()> {
+        let order = self.new_order(kind);
+        if self.agenda.percent(30) {
+            self.agenda
+                .after(100..10 * SECOND, Retry(id.clone(), order.clone()));
+        }
+        let taken_as = self.send_order(id, order)?;
+        self.checker.ordered(id, taken_as);
         Some(())
     }
 
-    fn control(&mut self, infra: usize, kind: OrderKind) -> Option<()> {
+    fn send_order(&mut self, id: &EvacuationId, order: Order) -> Option<OrderKind> {
+        let term = self.leader()?;
+        let taken_as = self.terms[term].core.as_mut()?.order(id, order).ok()?;
+        self.reconcile_soon(term);
+        Some(taken_as)
+    }
+
+    pub fn retry_order(&mut self, Retry(id, mut order): Retry) {
+        emit!(self.agenda, "* {} for {id} is sent again", order.action);
+        order.at = timestamp(self.agenda.now);
+        let stored = self
+            .leader()
+            .and_then(|term| self.terms[term].core.as_ref()?.record(&id));
+        let mut orders = stored.into_iter().flat_map(|it| &it.status.orders);
+        let first = orders.find(|it| it.reason == order.reason && it.action == order.action);
+        let first = first.map(|it| it.action);
+        if let Some(taken_as) = self.send_order(&id, order) {
+            self.agenda.count("order repeated");
+            self.checker.ordered_again(&id, first, taken_as);
+        }
+    }
+
+    pub(super) fn control(&mut self, infra: usize, kind: OrderKind) -> Option<()> {
         let (name, order) = (self.world.infras[infra].name.clone(), self.new_order(kind));
         let control = self.controls.entry(name.clone()).or_default();
         control.pause = Some(order.clone()).filter(|_| kind == OrderKind::Pause);
@@ -79,11 +108,31 @@ impl Sim {
         let unmarked = it.live().filter(|vmi| vmi.mark.is_none());
         let unfinished = it.vmims.iter().find(|vmim| !Vmim::is_finished(vmim));
         match fault {
-            Fault::HostDrained => {
+            Fault::HostDrained | Fault::DrainTimesOut => {
                 // Now and then no host is left to go to.
                 let (host, cordoned) = (it.live()?.host?, cordoned.count());
                 (cordoned + 1 < world.hosts.len() || agenda.percent(15)).then_some(())?;
-                world.drain(host, agenda);
+                let tries = if fault == Fault::HostDrained {
+                    0
+                } else {
+                    agenda.rng.u8(1..8)
+                };
+                world.try_drain(host, tries, agenda);
+            }
+            Fault::RoomTaken => world.fill_hosts(it.infra),
+            Fault::RoomFreed => {
+                let host = agenda
+                    .any(hosts.filter(|(_, host)| host.capacity < World::AMPLE))?
+                    .0;
+                world.set_capacity(host, world.hosts[host].capacity + 2);
+                world.reschedule(agenda);
+            }
+            Fault::QuotaFlipped => {
+                world.set_quota(it.guest, !world.guests[it.guest].quota_full, agenda)
+            }
+            Fault::VolumesChange => {
+                it.is_up().then_some(())?;
+                world.edit_vm(vm).changing_volumes ^= true;
             }
             Fault::HostUncordoned => world.uncordon(agenda.any(cordoned)?.0, agenda),
             Fault::DrainAbandoned => {
@@ -92,13 +141,13 @@ impl Sim {
             }
             Fault::Descheduled => {
                 let host = unmarked?.host?;
-                world.edit_vmi(vm, |vmi| (vmi.mark, vmi.descheduled) = (Some(host), true));
+                world.mark(vm, host, true, agenda.now);
             }
             Fault::WrongMark => {
                 let own = unmarked?.host?;
                 let others = hosts.filter(|(host, other)| *host != own && other.infra == it.infra);
                 let other = agenda.any(others)?.0;
-                world.edit_vmi(vm, |vmi| vmi.mark = Some(other));
+                world.mark(vm, other, false, agenda.now);
             }
             Fault::MarkCleared => {
                 it.live()?.mark?;
@@ -107,7 +156,7 @@ impl Sim {
             Fault::MigratedByHand => {
                 // Of two creates at the same moment, both may pass admission.
                 let admitted = unfinished.is_none() || agenda.percent(10);
-                (admitted && it.migratable && it.is_up()).then_some(())?;
+                (admitted && it.is_migratable() && it.is_up()).then_some(())?;
                 world.create_vmim(vm, format!("by-hand-{}", agenda.serial()), agenda);
             }
             Fault::MigrationEnds => world.hurry(vm, false, agenda)?,
@@ -116,10 +165,13 @@ impl Sim {
                 (it.is_wanted() && it.is_up() && it.machine_id.is_none()).then_some(())?;
                 world.edit_vm(vm).run = Run::Bare;
             }
-            Fault::VmimDeleted => world.delete_vmim(vm, &unfinished?.name.clone(), agenda),
+            Fault::VmimDeleted => {
+                world.delete_vmim(vm, &unfinished?.name.clone(), agenda);
+                self.checker.facts.vms[vm].tries.given_up = true;
+            }
             Fault::VmiDeleted => {
                 it.live()?;
-                self.checker.taken_down_by_hand(vm);
+
                 world.delete_vmi(vm, agenda);
             }
             Fault::VmiFinished => {
@@ -130,7 +182,7 @@ impl Sim {
                 (it.run != Run::Bare && !it.removed).then_some(())?;
                 let it = world.edit_vm(vm);
                 (it.stopped, it.removed) = (true, fault == Fault::VmDeleted);
-                self.checker.taken_down_by_hand(vm);
+
                 agenda.after(1..500, world::Event::Stop(vm));
             }
             Fault::VmStarted => {
@@ -138,8 +190,25 @@ impl Sim {
                 world.request_start(stopped, agenda);
             }
             Fault::Unlabelled => world.edit_vm(vm).labelled ^= true,
-            Fault::DisksLost => world.edit_vm(vm).disks_missing = true,
-            _ if it.machine.is_none() => return None,
+            _ => world.edit_vm(vm).disks_missing = true,
+        }
+        Some(())
+    }
+
+    pub(super) fn meddle_with_machine(&mut self, fault: Fault, vm: usize) -> Option<()> {
+        let (world, agenda) = (&mut self.world, &mut self.agenda);
+        let it = &world.vms[vm];
+        let machine = it.machine.as_ref()?;
+        match fault {
+            Fault::ScaledDown => world.scale_down(vm, agenda)?,
+            Fault::RolledOut => world.roll_out(vm, agenda)?,
+            Fault::PoolsPaused => {
+                world.pause_pools(it.guest, !world.guests[it.guest].paused, agenda)
+            }
+            Fault::EtcdFails => {
+                machine.etcd_healthy?;
+                world.edit_vm(vm).etcd_dead = true;
+            }
             Fault::MachineDeleted => world.delete_machine(vm, agenda),
             Fault::RemediationSkipped => world.edit_machine(vm, |machine| {
                 if machine.remediation == Remediation::Allowed {
@@ -177,9 +246,11 @@ impl Sim {
             Fault::NodeForged => self.forge(guest, vm)?,
             Fault::AgentLies => {
                 let lies = [Outcome::Done, Outcome::Working, Outcome::Refused];
+                self.guests[guest].has_lied = true;
                 self.guests[guest].lie = Some(agenda.pick(&lies));
             }
             _ => {
+                self.checker.disturbed();
                 self.guests[guest].link.away_until = NEVER;
                 self.cut(Peer::Guest(guest), SECOND);
             }
@@ -214,58 +285,5 @@ impl Sim {
             _ => {}
         });
         Some(())
-    }
-
-    /// Takes away every cause of a wait but cordoned hosts.
-    pub fn mend(&mut self) {
-        for infra in 0..self.infras.len() {
-            self.world.infras[infra].broken = false;
-            self.control(infra, OrderKind::Resume);
-        }
-        for guest in 0..self.guests.len() {
-            let (it, agent) = (&mut self.world.guests[guest], &mut self.guests[guest]);
-            it.terms = it.terms.mended();
-            let forged = it
-                .nodes
-                .keys()
-                .filter(|it| it.as_str().starts_with("forged"));
-            let blocked = it.nodes.iter().filter(|(_, node)| node.blocked);
-            let blocked: Vec<_> = blocked.map(|(name, _)| name.clone()).collect();
-            for name in forged.cloned().collect::<Vec<_>>() {
-                self.world.delete_node(guest, &name);
-            }
-            for name in blocked {
-                (self.world).edit_node(guest, &name, |node| node.blocked = false);
-            }
-            if agent.lie.take().is_some() || std::mem::take(&mut agent.link.away_until) == NEVER {
-                agent.link.away_until = 0;
-                self.cut(Peer::Guest(guest), 100);
-                let dial = (Peer::Guest(guest), agents::Event::Dial);
-                self.agenda.after(100..SECOND, dial);
-            }
-        }
-        for vm in 0..self.world.vms.len() {
-            self.world.vms[vm].rejoins = true;
-            if self.world.vms[vm].disks_missing {
-                self.world.edit_vm(vm).disks_missing = false;
-            }
-            if !self.world.has_true_node(vm) {
-                self.world.register(vm, &mut self.agenda);
-            }
-        }
-        self.world.reschedule(&mut self.agenda);
-        let policies = self.policies();
-        self.broadcast(1, || Event::Policies(policies.clone()));
-    }
-
-    /// Ends the evacuations that only an order can end.
-    pub fn cancel_the_rest(&mut self) {
-        let active = self.store.records().filter(|record| record.is_active());
-        let stuck =
-            active.filter_map(|it| Some((it.id.clone(), self.checker.remedy(&self.world, it)?)));
-        for (id, kind) in stuck.collect::<Vec<_>>() {
-            emit!(self.agenda, "an operator orders {kind} for {id}");
-            self.order(&id, kind);
-        }
     }
 }

@@ -2,23 +2,27 @@
 
 use decant_core::{
     GuestId, HostId, VmId,
-    machine::{Fence, Machine, MachineId, Remediation},
+    machine::{Fence, MachineId},
     view::MigrationLimits,
 };
 
-use super::{Guest, Host, Infra, Naming, Run, Vm, World};
+use super::{Address, Guest, Host, Infra, Machine, Naming, Room, Run, Vm, World};
 use crate::{
-    agenda::{Agenda, HOUR, timestamp},
+    agenda::{Agenda, HOUR, MINUTE, SECOND},
     terms::{INFRAS, PlainPolicy},
 };
 
 impl World {
+    /// More VMIs than any fleet has.
+    pub const AMPLE: usize = 100;
+
     pub fn random(agenda: &mut Agenda, faultless: bool) -> Self {
         let mut world = Self {
             faultless,
             ..Self::default()
         };
         for (infra, name) in INFRAS.iter().enumerate().take(agenda.pick(&[1, 1, 1, 2])) {
+            let shows_hosts = agenda.percent(93);
             world.infras.push(Infra {
                 name: name.into(),
                 limits: MigrationLimits {
@@ -26,7 +30,8 @@ impl World {
                     per_host: agenda.pick(&[1, 2]),
                 },
                 clears_marks: agenda.percent(85),
-                shows_hosts: agenda.percent(93),
+                shows_hosts,
+                checks_room: shows_hosts && (faultless || agenda.percent(90)),
                 broken: !faultless && agenda.percent(10),
             });
             for host in 0..agenda.rng.usize(2..5) {
@@ -38,12 +43,22 @@ impl World {
                     infra,
                     cordoned: false,
                     draining: false,
+                    capacity: Self::AMPLE,
                 });
             }
         }
         for name in &["a", "b", "c"][..agenda.pick(&[1, 1, 1, 2, 2, 3])] {
             world.add_guest(name, agenda);
         }
+        for _ in 0..agenda.pick(&[0, 0, 0, 2, 4]) {
+            world.add_neighbour(agenda);
+        }
+        if world.infras.iter().all(|it| it.checks_room || !faultless) && agenda.percent(25) {
+            for host in 0..world.hosts.len() {
+                world.hosts[host].capacity = world.load(host) + agenda.pick(&[0, 0, 1, 2]);
+            }
+        }
+        world.derive(agenda);
         world.changes.clear();
         world
     }
@@ -54,15 +69,23 @@ impl World {
             namespace: name.into(),
             name: "k8s".into(),
         };
+        let members = agenda.pick(&[0, 0, 0, 1, 3, 3]);
+        let capk = agenda.percent(40);
+        // RKE2 and k3s can keep etcd on nodes that have no other role.
+        let etcd_only = agenda.percent(20);
+        let address = agenda.pick(&[Address::Kept, Address::Uncertain, Address::Changes]);
         self.guests.push(Guest {
             id: id.clone(),
             terms: PlainPolicy::random(agenda),
             nodes: Default::default(),
             deletes_nodes: agenda.percent(15),
             forged: false,
+            quota_full: false,
+            health_check: agenda.pick(&[None, Some(2 * MINUTE), Some(5 * MINUTE)]),
+            kubeadm: capk && !etcd_only,
+            paused: false,
         });
-        let members = agenda.pick(&[0, 0, 0, 1, 3]);
-        let capk = agenda.percent(30);
+
         let fence = agenda.pick(&[
             Fence::InForce,
             Fence::InForce,
@@ -74,7 +97,7 @@ impl World {
             // Lower hosts are fuller, and are drained first.
             let host = agenda.rng.usize(..self.hosts.len());
             let host = if agenda.percent(35) { 0 } else { host };
-            let control_plane = index < members;
+            let etcd = index < members;
             let name = format!("{name}{index}");
             let naming = match agenda.rng.u8(..100) {
                 0..3 => Naming::Nothing,
@@ -99,7 +122,13 @@ impl World {
                 infra: self.hosts[host].infra,
                 guest,
                 labelled: true,
-                control_plane,
+                neighbour: false,
+                seat: self.vms.len(),
+                retired: false,
+                control_plane: etcd && !etcd_only,
+                etcd,
+                etcd_dead: false,
+                address,
                 node: Some(match naming {
                     Naming::Name => name.as_str().into(),
                     _ => format!("node-{name}").into(),
@@ -109,7 +138,13 @@ impl World {
                 stopped: false,
                 removed: false,
                 start_requested: false,
-                migratable: pinned.is_none() && agenda.percent(55),
+                migratable: agenda.percent(55),
+                hotplug: agenda.percent(12),
+                busy: !self.faultless && agenda.percent(12),
+                migration_timeout: agenda.pick(&[150 * SECOND, 150 * SECOND, 20 * MINUTE]),
+                changing_volumes: false,
+                room: Room::Unchecked,
+                restarting: false,
                 pinned,
                 disks_missing: agenda.percent(2),
                 ephemeral: capk && agenda.percent(25),
@@ -120,17 +155,7 @@ impl World {
                     namespace: id.namespace.clone(),
                     name: name.as_str().into(),
                 }),
-                machine: capk.then(|| Machine {
-                    uid: name,
-                    guest: id.clone(),
-                    pool: Some(if control_plane { "members" } else { "workers" }.to_owned()),
-                    created: timestamp(-HOUR),
-                    deleting: false,
-                    remediation: Remediation::Allowed,
-                    fence,
-                    eviction: None,
-                    ..Default::default()
-                }),
+                machine: capk.then(|| Machine::new(-HOUR, fence)),
                 capk_cordoned: false,
             };
             self.add_running(vm, host, agenda);
@@ -142,11 +167,46 @@ impl World {
             // Its name and labels are those of one of the guest's own VMs.
             let mut intruder = self.vms[first].clone();
             intruder.id.namespace = format!("not-{name}").into();
-            (intruder.node, intruder.machine, intruder.migratable) = (None, None, false);
+            intruder.node = None;
+            intruder.machine = None;
+            intruder.migratable = false;
+            intruder.etcd = false;
+            // No guest misses it.
+            intruder.seat = self.vms.len();
+            intruder.retired = true;
             if let Some(host) = intruder.vmi.as_ref().and_then(|vmi| vmi.host) {
                 self.add_running(intruder, host, agenda);
             }
         }
+    }
+
+    fn add_neighbour(&mut self, agenda: &mut Agenda) {
+        let seat = self.vms.len();
+        let neighbour = Vm {
+            id: VmId {
+                infra: self.infras[0].name.clone(),
+                namespace: "other".into(),
+                name: format!("vm{seat}").into(),
+            },
+            infra: 0,
+            labelled: false,
+            neighbour: true,
+            seat,
+            retired: true,
+            control_plane: false,
+            etcd: false,
+            node: None,
+            naming: Naming::Nothing,
+            run: Run::Always,
+            migratable: true,
+            hotplug: false,
+            pinned: None,
+            disks_missing: false,
+            machine_id: None,
+            machine: None,
+            ..self.vms[0].clone()
+        };
+        self.add_running(neighbour, agenda.pick(&[0, 0, 1]), agenda);
     }
 
     fn add_running(&mut self, new: Vm, host: usize, agenda: &mut Agenda) {

@@ -2,8 +2,8 @@
 
 use decant_core::{NodeName, VmiUid, view};
 
-use super::{Change, Naming, Node, Vm, World};
-use crate::agenda::{Agenda, emit};
+use super::{Change, Event, Naming, Node, Vm, World};
+use crate::agenda::{Agenda, SECOND, emit};
 
 impl World {
     /// Changes a Node, if it exists.
@@ -47,6 +47,7 @@ impl World {
         if it.rejoins && it.live().is_some_and(|vmi| vmi.uid == *uid) {
             emit!(agenda, "the kubelet of {} is Ready", it.id);
             self.register(vm, agenda);
+            self.finish_rollout(vm, agenda);
         }
     }
 
@@ -57,6 +58,7 @@ impl World {
             return;
         };
         let (guest, control_plane, boot) = (it.guest, it.control_plane, vmi.uid.to_string());
+        let etcd = it.etcd;
         let (provider, hostname) = match it.naming {
             Naming::ProviderId | Naming::Twice => (format!("kubevirt://{}", it.id), String::new()),
             Naming::Hostname => (String::new(), it.hostname()),
@@ -66,7 +68,9 @@ impl World {
         self.edit_node(guest, &name, |node| {
             let shown = &mut node.shown;
             (shown.provider_id, shown.hostname) = (provider, hostname);
-            (shown.ready, shown.control_plane) = (true, control_plane);
+            shown.ready = true;
+            shown.control_plane = control_plane;
+            shown.etcd = etcd && !control_plane;
             (shown.addresses, shown.boot_id) = (vec![boot.clone()], boot);
         });
     }
@@ -78,6 +82,32 @@ impl World {
         node.zip(it.live()).is_some_and(|(node, vmi)| {
             node.shown.ready && node.shown.boot_id == vmi.uid.as_str() && !guest.forged
         })
+    }
+
+    /// Its etcd runs. A Node that is not Ready stands for a machine that has failed.
+    pub fn member_is_up(&self, vm: usize) -> bool {
+        let it = &self.vms[vm];
+        let booted = |node: &Node| {
+            node.shown.ready
+                && it
+                    .live()
+                    .is_some_and(|vmi| node.shown.boot_id == vmi.uid.as_str())
+        };
+        it.etcd && it.is_up() && !it.etcd_dead && self.node_of(vm).is_some_and(booted)
+    }
+
+    /// The node's last pod has left.
+    pub fn drained(&mut self, guest: usize, name: &NodeName, agenda: &mut Agenda) {
+        if let Some(node) = self.guests[guest].nodes.get_mut(name) {
+            node.has_pods = false;
+            self.changed(Change::Pods);
+        }
+        if let Some(vm) = self.vm_of(guest, name) {
+            if self.vms[vm].hotplug {
+                agenda.after(1..10 * SECOND, Event::Detach(vm));
+            }
+            agenda.after(100..SECOND, Event::RemoveMachine(vm));
+        }
     }
 
     /// Some of the guest's Nodes may claim a VM that is not theirs.

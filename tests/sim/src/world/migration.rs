@@ -1,6 +1,6 @@
 //! VMIMs: their admission, KubeVirt's slots, their behaviour and what deleting one does.
 
-use super::{Change, Event, World};
+use super::{Change, Event, Vm, World};
 use crate::agenda::{Agenda, MINUTE, Ms, SECOND, emit};
 
 /// A VMIM's name and the time of its creation, which together serve as its UID.
@@ -13,9 +13,11 @@ pub struct Vmim {
     pub stage: Stage,
     pub withdrawn: bool,
     pub ended: Option<Ms>,
+    /// A ResourceQuota keeps it Pending.
+    pub held_up: bool,
     behaviour: Behaviour,
     source: Option<usize>,
-    target: Option<usize>,
+    pub(super) target: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +38,9 @@ enum Behaviour {
     Slow,
     Fails,
     NeverStarts,
+    /// It runs until KubeVirt's timeout ends it.
+    Diverges,
+    /// It runs until it is deleted.
     Hangs,
     PostCopy,
 }
@@ -45,23 +50,45 @@ impl Vmim {
         (self.name.clone(), self.created)
     }
 
+    pub fn is(&self, id: &VmimId) -> bool {
+        (&self.name, self.created) == (&id.0, id.1)
+    }
+
     pub fn is_finished(&self) -> bool {
         matches!(self.stage, Stage::Succeeded | Stage::Failed)
     }
 
-    fn holds_slot(&self) -> bool {
+    pub fn holds_slot(&self) -> bool {
         self.stage != Stage::Pending && !self.is_finished()
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        self.stage == Stage::Scheduling && self.target.is_none()
+    }
+}
+
+impl Vm {
+    /// The host on which a migration holds a place for it.
+    pub fn target(&self) -> Option<usize> {
+        let moving = |it: &&Vmim| matches!(it.stage, Stage::Scheduling | Stage::Running);
+        self.vmims.iter().filter(moving).find_map(|it| it.target)
     }
 }
 
 impl World {
     /// Admission is the caller's. A VMIM names its VMI by name alone.
     pub fn create_vmim(&mut self, vm: usize, name: String, agenda: &mut Agenda) {
+        let it = &self.vms[vm];
+        let busy = it.busy && self.node_of(vm).is_some_and(|node| node.has_pods);
+        let held_up = self.guests[it.guest].quota_full && !it.neighbour;
         let behaviour = match agenda.rng.u8(..100) {
             _ if self.faultless => Behaviour::Succeeds,
-            _ if self.infras[self.vms[vm].infra].broken => Behaviour::Fails,
-            0..15 => Behaviour::Fails,
-            15..30 => Behaviour::Slow,
+            0..50 if it.neighbour => Behaviour::Slow,
+            _ if it.neighbour => Behaviour::Succeeds,
+            _ if self.infras[it.infra].broken => Behaviour::Fails,
+            _ if busy => Behaviour::Diverges,
+            0..18 => Behaviour::Fails,
+            18..30 => Behaviour::Slow,
             30..38 => Behaviour::NeverStarts,
             38..45 => Behaviour::Hangs,
             45..53 => Behaviour::PostCopy,
@@ -74,6 +101,7 @@ impl World {
             stage: Stage::Pending,
             withdrawn: false,
             ended: None,
+            held_up,
             behaviour,
             source: None,
             target: None,
@@ -82,9 +110,25 @@ impl World {
         self.fill_slots(agenda);
     }
 
-    /// Gives the free slots to pending VMIMs, in no order.
+    pub fn set_quota(&mut self, guest: usize, full: bool, agenda: &mut Agenda) {
+        self.guests[guest].quota_full = full;
+        for index in 0..self.vms.len() {
+            let vm = &mut self.vms[index];
+            if !full && vm.guest == guest && vm.vmims.iter().any(|it| it.held_up) {
+                vm.vmims.iter_mut().for_each(|it| it.held_up = false);
+                self.changed(Change::Vmims(index));
+            }
+        }
+        self.fill_slots(agenda);
+    }
+
+    /// Gives the free slots to pending VMIMs: to KubeVirt's own first, and then in no order.
     pub(super) fn fill_slots(&mut self, agenda: &mut Agenda) {
-        while let Some((vm, index, source)) = agenda.any(self.startable()) {
+        loop {
+            let urgent = self.startable().find(|it| self.vms[it.0].neighbour);
+            let Some((vm, index, source)) = urgent.or_else(|| agenda.any(self.startable())) else {
+                return;
+            };
             let target = self.schedule(vm, agenda);
             let vmim = &mut self.vms[vm].vmims[index];
             (vmim.stage, vmim.source, vmim.target) = (Stage::Scheduling, Some(source), target);
@@ -95,6 +139,7 @@ impl World {
             };
             let next = Event::Advance(vm, vmim.name.clone(), Stage::Scheduling);
             agenda.after(delay / 2..delay, next);
+            self.changed(Change::Vmims(vm));
         }
     }
 
@@ -103,18 +148,25 @@ impl World {
             let pending = vm.vmims.iter().position(|vmim| {
                 vmim.stage == Stage::Pending
                     && !vmim.withdrawn
+                    && !vmim.held_up
                     && vmim.behaviour != Behaviour::NeverStarts
             })?;
             let source = vm.live().filter(|vmi| vmi.ready)?.host?;
-            let neighbours = self.vms.iter().filter(|other| other.infra == vm.infra);
-            let running = neighbours.flat_map(|vm| &vm.vmims);
-            let running = running.filter(|vmim| vmim.holds_slot());
-            let limits = self.infras[vm.infra].limits;
-            let free = !vm.vmims.iter().any(Vmim::holds_slot)
-                && running.clone().count() < limits.per_cluster
-                && running.filter(|vmim| vmim.source == Some(source)).count() < limits.per_host;
+            let free = !vm.vmims.iter().any(Vmim::holds_slot) && !self.slots_are_full(source);
             free.then_some((index, pending, source))
         })
+    }
+
+    /// Whether KubeVirt's limits keep a migration from this host Pending.
+    pub fn slots_are_full(&self, host: usize) -> bool {
+        let infra = self.hosts[host].infra;
+        let vms = self.vms.iter().filter(|vm| vm.infra == infra);
+        let running = vms
+            .flat_map(|vm| &vm.vmims)
+            .filter(|vmim| vmim.holds_slot());
+        let limits = self.infras[infra].limits;
+        running.clone().count() >= limits.per_cluster
+            || running.filter(|vmim| vmim.source == Some(host)).count() >= limits.per_host
     }
 
     pub fn delete_vmim(&mut self, vm: usize, name: &str, agenda: &mut Agenda) {
@@ -166,6 +218,7 @@ impl World {
         } = it.vmims[index];
         let id = it.vmims[index].id();
         let post_copy = it.live().is_some_and(|vmi| vmi.post_copy);
+        let timeout = it.migration_timeout;
         let (stage, delay) = match from {
             Stage::Succeeded | Stage::Failed => {
                 self.vms[vm].vmims.remove(index);
@@ -176,15 +229,20 @@ impl World {
             Stage::Pending | Stage::Scheduling if withdrawn => (Stage::Failed, None),
             Stage::Pending | Stage::Scheduling => match behaviour {
                 Behaviour::Hangs => (Stage::Running, None),
-                Behaviour::Slow => (Stage::Running, Some(12 * MINUTE)),
-                _ if self.faultless => (Stage::Running, Some(10 * SECOND)),
-                _ => (Stage::Running, Some(30 * SECOND)),
+                Behaviour::Slow => (Stage::Running, Some(1..timeout)),
+                Behaviour::Diverges | Behaviour::PostCopy => {
+                    (Stage::Running, Some(timeout..timeout + SECOND))
+                }
+                _ if self.faultless => (Stage::Running, Some(1..10 * SECOND)),
+                _ => (Stage::Running, Some(1..30 * SECOND)),
             },
-            Stage::Running if behaviour == Behaviour::Fails => (Stage::Failed, None),
-            Stage::Running if behaviour == Behaviour::PostCopy && !post_copy => {
-                (Stage::Running, Some(agenda.pick(&[MINUTE, 20 * MINUTE])))
+            Stage::Running if matches!(behaviour, Behaviour::Fails | Behaviour::Diverges) => {
+                (Stage::Failed, None)
             }
-            Stage::Running => (Stage::Moved, Some(100)),
+            Stage::Running if behaviour == Behaviour::PostCopy && !post_copy => {
+                (Stage::Running, Some(1..agenda.pick(&[MINUTE, 20 * MINUTE])))
+            }
+            Stage::Running => (Stage::Moved, Some(1..100)),
         };
         emit!(agenda, "VMIM {name} of {} is {stage:?}", it.id);
         match (from, stage) {
@@ -205,12 +263,13 @@ impl World {
         vmim.stage = stage;
         let finished = vmim.is_finished();
         vmim.ended = finished.then_some(agenda.now);
-        if let Some(delay) = delay.or((finished && withdrawn).then_some(60)) {
-            agenda.after(1..delay, Event::Advance(vm, name.to_owned(), stage));
+        if let Some(delay) = delay.or((finished && withdrawn).then_some(1..60)) {
+            agenda.after(delay, Event::Advance(vm, name.to_owned(), stage));
         }
         if finished {
             self.changed(Change::Vmims(vm));
             self.fill_slots(agenda);
+            self.reschedule(agenda);
         }
     }
 }

@@ -8,17 +8,25 @@ mod guest;
 mod kubevirt;
 mod machine;
 mod migration;
+mod room;
 
 use std::collections::BTreeMap;
 
 use decant_core::{
     GuestId, HostId, InfraName, NodeName, VmId, VmiUid,
-    machine::{Machine, MachineId},
+    machine::MachineId,
     view::{self, MigrationLimits},
 };
 
-pub use self::migration::{Stage, Vmim, VmimId};
-use crate::{agenda::Agenda, terms::PlainPolicy};
+pub use self::{
+    machine::Machine,
+    migration::{Stage, Vmim, VmimId},
+    room::Room,
+};
+use crate::{
+    agenda::{Agenda, Ms},
+    terms::PlainPolicy,
+};
 
 #[derive(Default)]
 pub struct World {
@@ -38,6 +46,8 @@ pub struct Infra {
     pub clears_marks: bool,
     /// Its actuator may read hosts.
     pub shows_hosts: bool,
+    /// It may read their pods too, and so checks for room.
+    pub checks_room: bool,
     /// Every migration fails.
     pub broken: bool,
 }
@@ -48,6 +58,8 @@ pub struct Host {
     pub cordoned: bool,
     /// `kubectl drain` is running, and marks every VMI on it.
     pub draining: bool,
+    /// How many VMIs it can hold. All are of one size.
+    pub capacity: usize,
 }
 
 pub struct Guest {
@@ -58,6 +70,14 @@ pub struct Guest {
     pub deletes_nodes: bool,
     /// Its tenant has at some time written Nodes that are not true.
     pub forged: bool,
+    /// A ResourceQuota admits no migration's target pod.
+    pub quota_full: bool,
+    /// After how long a MachineHealthCheck deletes the Machine of a node that is down.
+    pub health_check: Option<Ms>,
+    /// A KubeadmControlPlane owns its members' Machines.
+    pub kubeadm: bool,
+    /// Its pools make no Machines.
+    pub paused: bool,
 }
 
 #[derive(Clone)]
@@ -79,7 +99,19 @@ pub struct Vm {
     pub guest: usize,
     /// Its labels name its guest.
     pub labelled: bool,
+    /// KubeVirt itself evacuates it, and it is nobody's node.
+    pub neighbour: bool,
+    /// The place in its guest that it fills: the first VM to have filled it.
+    pub seat: usize,
+    /// Its pool was scaled down, and no longer asks for this seat.
+    pub retired: bool,
+    /// Its labels and its Node say so.
     pub control_plane: bool,
+    /// It holds a member of etcd. Without `control_plane`, only its Node's role says so.
+    pub etcd: bool,
+    /// That member does not run, though the node may be Ready.
+    pub etcd_dead: bool,
+    pub address: Address,
     /// The Node that its kubelet registers. An intruder from another namespace has none.
     pub node: Option<NodeName>,
     pub naming: Naming,
@@ -90,6 +122,18 @@ pub struct Vm {
     pub removed: bool,
     pub start_requested: bool,
     pub migratable: bool,
+    /// A hotplugged volume keeps it from migrating until its node is drained.
+    pub hotplug: bool,
+    /// Its pods dirty its memory faster than a migration copies it.
+    pub busy: bool,
+    /// When KubeVirt gives up on a migration, or switches it to post-copy.
+    pub migration_timeout: Ms,
+    /// KubeVirt is changing its volumes, and would not start it again.
+    pub changing_volumes: bool,
+    /// What the infra actuator has last worked out.
+    pub room: Room,
+    /// Decant has deleted its VMI, and there is no new one yet.
+    pub restarting: bool,
     pub pinned: Option<usize>,
     pub disks_missing: bool,
     pub ephemeral: bool,
@@ -102,6 +146,15 @@ pub struct Vm {
     pub machine: Option<Machine>,
     /// CAPK has at some time said that it cordoned the node.
     pub capk_cordoned: bool,
+}
+
+/// What a restart does to a VM's address.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Address {
+    Kept,
+    /// It is kept, and nothing says so.
+    Uncertain,
+    Changes,
 }
 
 /// What ties a Node to its VM.
@@ -130,7 +183,10 @@ pub struct Vmi {
     pub version: u64,
     pub host: Option<usize>,
     pub mark: Option<usize>,
+    pub marked_at: Ms,
     pub descheduled: bool,
+    /// The scheduler has found no host for it.
+    pub unschedulable: bool,
     pub ready: bool,
     pub terminating: bool,
     /// Its operating system has shut down.
@@ -149,6 +205,10 @@ pub enum Change {
     Vmims(usize),
     Node(usize, NodeName),
     Machine(usize),
+    /// How many Machines the pools of this guest ask for.
+    Pools(usize),
+    /// No watch that is modelled shows it.
+    Pods,
 }
 
 /// What a controller does next. One that no longer fits how things stand does nothing.
@@ -163,13 +223,21 @@ pub enum Event {
     Advance(usize, String, Stage),
     Join(usize, VmiUid),
     MissHeartbeats(usize),
+    /// The volume of a drained node detaches.
+    Detach(usize),
+    /// Cluster API goes on deleting the VM's Machine.
     RemoveMachine(usize),
+    HealthCheck(usize),
+    FillPools(usize),
+    /// A tool drains the host, and has this many more tries after it has timed out.
+    Drain(usize, u8),
+    DrainTimesOut(usize, u8),
 }
 
 impl World {
     pub fn handle(&mut self, event: Event, agenda: &mut Agenda) {
         match event {
-            Event::Evict(vm) => self.evict(vm),
+            Event::Evict(vm) => self.evict(vm, agenda),
             Event::Stop(vm) if self.vms[vm].stopped => self.delete_vmi(vm, agenda),
             Event::Stop(_) => {}
             Event::Start(vm) => self.start(vm, agenda),
@@ -178,8 +246,28 @@ impl World {
             Event::Advance(vm, name, stage) => self.advance(vm, &name, stage, agenda),
             Event::Join(vm, uid) => self.join(vm, &uid, agenda),
             Event::MissHeartbeats(vm) => self.miss_heartbeats(vm, agenda),
+            Event::Detach(vm) => self.edit_vm(vm).hotplug = false,
             Event::RemoveMachine(vm) => self.remove_machine(vm, agenda),
+            Event::HealthCheck(vm) => self.check_health(vm, agenda),
+            Event::FillPools(guest) => self.fill_pools(guest, agenda),
+            Event::Drain(host, tries) => self.try_drain(host, tries, agenda),
+            Event::DrainTimesOut(host, tries) => self.time_out(host, tries, agenda),
         }
+    }
+
+    /// Works out all that follows at once from the changes so far.
+    pub fn derive(&mut self, agenda: &mut Agenda) {
+        self.hand_out_room();
+        (0..self.vms.len()).for_each(|vm| self.update_machine_status(vm, agenda));
+    }
+
+    pub fn vm_of(&self, guest: usize, node: &NodeName) -> Option<usize> {
+        (self.vms.iter()).position(|vm| vm.guest == guest && vm.node.as_ref() == Some(node))
+    }
+
+    pub fn node_of(&self, vm: usize) -> Option<&Node> {
+        let vm = &self.vms[vm];
+        self.guests[vm.guest].nodes.get(vm.node.as_ref()?)
     }
 
     fn changed(&mut self, change: Change) {
@@ -221,7 +309,16 @@ impl Vm {
 
     /// If its VMI went, another could run.
     pub fn can_start(&self) -> bool {
-        self.is_wanted() && !self.disks_missing
+        self.is_wanted() && !self.disks_missing && !self.changing_volumes
+    }
+
+    /// KubeVirt admits a migration of it.
+    pub fn is_migratable(&self) -> bool {
+        self.migratable && !self.hotplug
+    }
+
+    pub fn host(&self) -> Option<usize> {
+        self.vmi.as_ref()?.host
     }
 
     /// It has a VirtualMachine that nobody has stopped or deleted.

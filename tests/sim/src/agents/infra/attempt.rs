@@ -14,9 +14,9 @@ use super::{Event, Task};
 use crate::{
     agenda::{Ms, SECOND, emit},
     agents::Peer,
-    check::Deed,
+    check::{Deed, Method},
     sim::Sim,
-    world::{Run, Vmi, World},
+    world::{Room, Run, Vmi, World},
 };
 
 /// A call that got no answer takes effect within this time, or never.
@@ -188,11 +188,20 @@ impl Sim {
         Outcome::Done
     }
 
+    fn room(&self, vm: usize, command: &VmCommand) -> guards::Room<'static> {
+        if command.needs_room && self.world.vms[vm].room == Room::None {
+            guards::Room::Lacking("every host is full")
+        } else {
+            guards::Room::Enough
+        }
+    }
+
     fn confirm(&mut self, vm: usize, command: &VmCommand) -> Decision {
         let in_doubt = self.state(vm).memory.in_doubt_until > self.agenda.now;
         let vmi = read_afresh(&self.world, vm);
         Decision::Report(
-            match guards::before_confirming(target(command), vmi, in_doubt, guards::Room::Enough) {
+            match guards::before_confirming(target(command), vmi, in_doubt, self.room(vm, command))
+            {
                 Ok(()) => Outcome::Done,
                 Err(Objection::DeleteInDoubt) => Outcome::Retrying,
                 Err(_) => Outcome::Refused,
@@ -227,8 +236,8 @@ impl Sim {
     fn delete(&self, vm: usize, command: &VmCommand, forced: bool) -> Decision {
         let it = &self.world.vms[vm];
         let preflight = guards::Preflight {
-            cannot_start: None,
-            room: guards::Room::Enough,
+            cannot_start: it.changing_volumes.then_some("its volumes are changing"),
+            room: self.room(vm, command),
             owner: match it.run {
                 Run::Bare => guards::Owner::None,
                 _ if it.is_wanted() => guards::Owner::Active,
@@ -276,8 +285,10 @@ impl Sim {
                 if it.live().is_some_and(same) {
                     emit!(self.agenda, "Decant deletes the VMI of {}", it.id);
                     self.agenda.count("VMI deleted");
-                    let evacuation = task.evacuation.as_ref();
-                    self.checker.deleting_vmi(&self.world, vm, evacuation);
+                    let evacuation = task.evacuation.clone().unwrap_or_default();
+                    self.checker.deleting_vmi(&self.world, vm, &evacuation);
+                    self.stopping(vm, Method::DeleteVmi, &evacuation);
+                    self.world.vms[vm].restarting = true;
                     self.world.delete_vmi(vm, &mut self.agenda);
                 }
                 Outcome::Working
@@ -323,7 +334,7 @@ impl Sim {
             Outcome::Working
         } else if it.vmims.iter().any(|vmim| vmim.name == name) {
             Outcome::Done
-        } else if !it.migratable
+        } else if !it.is_migratable()
             || it.vmi.iter().any(|vmi| vmi.finished)
             || (!self.world.faultless && self.agenda.percent(3))
         {
@@ -333,6 +344,9 @@ impl Sim {
             self.world.create_vmim(vm, name.clone(), &mut self.agenda);
             Outcome::Done
         };
+        if outcome == Outcome::Refused && self.world.vms[vm].is_migratable() {
+            self.checker.facts.vms[vm].tries.given_up = true;
+        }
         let memory = &mut self.state(vm).memory;
         match outcome {
             Outcome::Done if answered => memory.created = Some(name),

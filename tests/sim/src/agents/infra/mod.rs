@@ -8,7 +8,10 @@ use std::collections::BTreeMap;
 use decant_core::{
     EvacuationId, HostName, Input,
     command::{Action, Dispatch, Target, VmCommand},
-    view::{self, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome, Owner, Preflight},
+    view::{
+        self, AddressOnRestart, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome,
+        Owner, Preflight,
+    },
 };
 
 use self::attempt::{Call, Memory};
@@ -17,7 +20,7 @@ use crate::{
     agenda::{DelayQueue, Ms, SECOND, timestamp},
     check::Promises,
     sim::Sim,
-    world::{Change, Naming, Run, Stage, Vmim, VmimId, World},
+    world::{Address, Change, Naming, Room, Run, Stage, Vmim, VmimId, World},
 };
 
 #[derive(Default)]
@@ -104,7 +107,7 @@ fn because(is: bool) -> Option<String> {
     is.then(|| "so it was made".to_owned())
 }
 
-pub fn preflight(world: &World, vm: usize) -> Preflight {
+pub fn preflight(world: &World, vm: usize, room: Room) -> Preflight {
     let it = &world.vms[vm];
     let disks = because(it.disks_missing).map(|message| DiskProblem {
         message,
@@ -117,7 +120,18 @@ pub fn preflight(world: &World, vm: usize) -> Preflight {
         no_other_host: None,
         needs_new_machine: because(it.ephemeral || (it.run == Run::Manual && finished)),
         disk_problems: disks.into_iter().collect(),
-        ..Default::default()
+        room: match room {
+            Room::Unchecked => view::Room::default(),
+            Room::Fits => view::Room::Fits,
+            Room::None => view::Room::None("every host is full".to_owned()),
+        },
+        cannot_start: because(it.changing_volumes),
+        wipes_disk: because(it.ephemeral),
+        address: match it.address {
+            Address::Kept => AddressOnRestart::Kept,
+            Address::Uncertain => AddressOnRestart::Uncertain,
+            Address::Changes => AddressOnRestart::Changes,
+        },
     }
 }
 
@@ -133,6 +147,8 @@ fn see(world: &World, index: usize) -> Option<Seen> {
         control_plane: vm.control_plane,
         node_name: vm.node.clone().filter(|_| vm.naming == Naming::Annotation),
         hostname: vm.hostname(),
+        firmware_uuid: String::new(),
+        deleted: vm.removed,
         capk_machine: vm.machine_id.as_ref().map(|id| id.name.clone()),
         owner: match vm.run {
             Run::Bare => Owner::None,
@@ -147,17 +163,18 @@ fn see(world: &World, index: usize) -> Option<Seen> {
             ready: vmi.ready,
             terminating: vmi.terminating,
             finished: vmi.finished,
-            not_migratable: because(!vm.migratable),
+            not_migratable: because(!vm.is_migratable()),
             migrating: vmi.migrating,
             post_copy: vmi.post_copy,
             memory_bytes: 1 << 30,
+            migration_timeout_seconds: (vm.migration_timeout / SECOND).unsigned_abs(),
+            hotplug_blocks_migration: vm.migratable && !vm.is_migratable(),
+            unschedulable: because(vmi.unschedulable),
             addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
-            ..Default::default()
         }),
         migrations: Vec::new(),
         preflight: (vm.vmi.as_ref().and_then(|vmi| vmi.mark))
-            .map(|_| Box::new(preflight(world, index))),
-        ..Default::default()
+            .map(|_| Box::new(preflight(world, index, vm.room))),
     };
     Some(Seen {
         vm: view,
@@ -183,7 +200,9 @@ impl VmState {
             withdrawn: vmim.withdrawn,
             message: String::new(),
             ended: vmim.ended.map(timestamp),
-            ..Default::default()
+            held_up: because(vmim.held_up && vmim.stage == Stage::Pending),
+            has_target: vmim.holds_slot(),
+            unschedulable: because(vmim.is_unschedulable()),
         });
         let mut vm = seen.vm.clone();
         vm.migrations = migrations.collect();
