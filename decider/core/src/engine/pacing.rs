@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use crate::{
     GuestId, HostName, VmId,
+    clock::Clock,
     index::{Index, put, retain},
     view::MigrationLimits,
 };
@@ -68,12 +69,12 @@ impl Pacing {
         vm: &VmId,
         host: &HostName,
         limits: MigrationLimits,
-        now: Timestamp,
+        clock: &Clock,
     ) -> bool {
         let others = self
             .busy
             .iter()
-            .filter(|(id, it)| *id != vm && it.running && it.window_ends > now);
+            .filter(|(id, it)| *id != vm && it.running && !clock.passed(it.window_ends));
         let hosts: Vec<_> = others.map(|(_, it)| &it.host).collect();
         hosts.len() >= limits.per_cluster
             || hosts.iter().filter(|it| **it == host).count() >= limits.per_host

@@ -97,13 +97,15 @@ impl Peers for Core {
             .moved_at(&host.name, limits, now)
     }
 
-    fn slots_are_full(&self, vm: &VmId, host: &HostId, now: Timestamp) -> bool {
+    fn slots_are_full(&self, vm: &VmId, host: &HostId, clock: &Clock) -> bool {
         let both = self
             .fleet
             .infras
             .get(&host.infra)
             .zip(self.infras.get(&host.infra));
-        both.is_some_and(|(view, state)| state.pacing.others_fill(vm, &host.name, view.limits, now))
+        both.is_some_and(|(view, state)| {
+            state.pacing.others_fill(vm, &host.name, view.limits, clock)
+        })
     }
 
     fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration> {

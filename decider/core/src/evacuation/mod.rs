@@ -147,7 +147,7 @@ impl Evacuation {
     }
 
     fn deletes_machine(&self) -> bool {
-        let stays = matches!(&self.stage, Stage::Deleting(it) if it.calling_off || it.held);
+        let stays = matches!(&self.stage, Stage::Deleting(it) if it.calling_off || it.is_held());
         self.stage.takedown().is_some_and(|it| it.replacing) && !stays
     }
 
@@ -249,7 +249,7 @@ impl Evacuation {
                     .and_then(|id| fleet.machine(&id))
                     .is_some_and(|it| it.control_plane),
             taken_down: match &self.stage {
-                Stage::Deleting(it) => !it.held,
+                Stage::Deleting(it) => !it.is_held(),
                 _ => returning.is_some() || self.record.is_newer(),
             },
             catching_up: returning.is_some_and(|it| it.catching_up),

@@ -49,6 +49,7 @@ impl Evacuation {
             (OrderKind::Release, _) if deleted => return Ok(order),
             (OrderKind::Release, _) => OrderRefused::NotDeleted,
             _ if deleted => OrderRefused::AlreadyDeleted,
+            (OrderKind::Cancel, Stage::Deleting(it)) if it.has_let_go(cx) => return Ok(order),
             (OrderKind::Cancel, _) if replacing => OrderRefused::BeingReplaced,
             (OrderKind::Cancel, _) => return Ok(order),
             _ if self.facts.orders.cancel.is_some() => OrderRefused::Cancelled,

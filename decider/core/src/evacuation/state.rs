@@ -82,7 +82,7 @@ pub(crate) struct Deleting {
     pub takedown: Takedown,
     pub calling_off: bool,
     /// A gate has shut since the delete was decided.
-    pub held: bool,
+    pub held_since: Option<Timestamp>,
     /// What the record last said of the delete.
     pub said: Option<String>,
 }

@@ -130,7 +130,9 @@ fn read_restart(status: &Status) -> Stage {
         Stage::Deleting(Deleting {
             takedown,
             calling_off,
-            held: status.delete_held,
+            held_since: status
+                .delete_held
+                .then(|| status.delete_held_since.unwrap_or(status.phase_since)),
             said,
         })
     }
@@ -186,6 +188,7 @@ fn write_stage(stage: &Stage, status: &mut Status) {
     status.restart_by = None;
     status.drained_at = None;
     status.delete_held = false;
+    status.delete_held_since = None;
     let (phase, deadline) = match stage {
         Stage::Undecided => (Phase::Waiting, None),
         Stage::Queued(it) => {
@@ -217,7 +220,8 @@ fn write_stage(stage: &Stage, status: &mut Status) {
             (Phase::Draining, it.deadline)
         }
         Stage::Deleting(it) => {
-            status.delete_held = it.held;
+            status.delete_held = it.held_since.is_some();
+            status.delete_held_since = it.held_since;
             status.restart = Some(Restart {
                 calling_off: it.calling_off,
                 ..restart(&it.takedown)

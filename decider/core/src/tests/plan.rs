@@ -119,3 +119,13 @@ fn a_plan_counts_the_slot_of_a_node_that_is_overdue() {
         [("a", PlannedAction::Blocked, "Budget", 0)]
     );
 }
+
+#[test]
+fn a_member_that_has_been_replaced_no_longer_counts() {
+    let members = ["cp-1", "cp-2", "cp-3"];
+    let mut b = Bench::new(json!({"fallback": "Replace"}));
+    b.add("h", &members, member);
+    b.pool("cp", &members, |it| it.control_plane = true);
+    let actions: Vec<_> = plan(&b, &[]).iter().map(|it| it.action).collect();
+    assert_eq!(actions, [PlannedAction::Replace; 3]);
+}

@@ -149,3 +149,30 @@ fn a_node_that_fails_during_two_drains_lets_only_one_of_them_go_on() {
     b.node("c", |node| node.ready = true);
     assert_eq!(b.vm_intent("b"), RESTART);
 }
+
+#[test]
+fn a_machines_delete_that_a_gate_holds_back_is_called_off_once_it_cannot_be_on_its_way() {
+    let mut b = deleting("Replace");
+    b.node("c", |node| node.ready = false);
+    b.cordon("h", false);
+    assert_eq!(b.shown("a"), "Restarting/Budget");
+    assert_eq!(
+        b.order("a", OrderKind::Cancel),
+        Err(crate::OrderRefused::BeingReplaced)
+    );
+    b.wait("2m");
+    assert_eq!(b.state("a"), "Restarting/CallingOff");
+    b.confirm("a");
+    assert_eq!(b.state("a"), "Cancelled/HostUncordoned");
+}
+
+#[test]
+fn a_bare_vmi_that_was_forced_is_not_waited_for() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &WORKERS, stuck);
+    b.vm("a", |vm| vm.owner = Owner::None);
+    b.mark(&["a"]);
+    b.order("a", OrderKind::ForceWithoutDrain).unwrap();
+    b.remove("a");
+    assert_eq!(b.state("a"), "Gone/VmRemoved");
+}

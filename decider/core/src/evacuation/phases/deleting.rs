@@ -1,9 +1,11 @@
 //! Deleting: the delete of the VMI or the Machine is commanded, and has not been seen to happen.
 
 use decant_guards::fault;
+use jiff::SignedDuration;
 
 use super::{Next, draining, ended};
 use crate::{
+    clock::after,
     command::{NodeIntent, VmIntent},
     evacuation::{
         context::{Context, Interest, Running},
@@ -18,6 +20,9 @@ use crate::{
     view::{Outcome, Owner, Report},
 };
 
+/// Well over the timeout of a call to the API server and the delay of its watch.
+const DELETE_IN_FLIGHT: SignedDuration = SignedDuration::from_mins(2);
+
 pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> Next {
     // The node may have rebooted or changed its address during the drain.
     match cx.node(&facts.node) {
@@ -28,12 +33,17 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
     note_pinning(facts, cx, it);
     facts.tenant.held_since = None;
     let (machine, budget) = (machine_of(cx), cx.budget(Interest::Holder));
+    // Nothing brings a bare VMI back, which the operator who forced it knows.
+    let nodes = match it.vm.owner {
+        Owner::None => 0,
+        Owner::Active | Owner::Stopping => {
+            budget.size - budget.others_down_besides(cx.guest, &cx.vm_id)
+        }
+    };
     let takedown = Takedown {
         replacing: machine.is_some() && cx.method(it.vm) == Method::Replace,
         machine,
-        nodes_before: (budget.size - budget.others_down_besides(cx.guest, &cx.vm_id))
-            .try_into()
-            .unwrap_or(0),
+        nodes_before: nodes.try_into().unwrap_or(0),
         control_plane: cx.is_member(it.vm),
         deadline: Some(cx.deadline(cx.rules.r#return)),
         overdue: false,
@@ -42,7 +52,7 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
     let stage = Deleting {
         takedown,
         calling_off: false,
-        held: false,
+        held_since: None,
         said: Some(said.clone()),
     };
     Next::Enter(Stage::Deleting(stage), Wait::Deleting(said))
@@ -68,13 +78,23 @@ pub(super) fn machine_of(cx: &Context) -> Option<Replacement> {
 }
 
 impl Deleting {
+    pub(in crate::evacuation) fn is_held(&self) -> bool {
+        self.held_since.is_some()
+    }
+
+    /// A gate has been shut for so long that a delete of the Machine from before would have shown.
+    pub(in crate::evacuation) fn has_let_go(&self, cx: &Context) -> bool {
+        self.held_since
+            .is_some_and(|since| cx.clock.passed(after(since, DELETE_IN_FLIGHT)))
+    }
+
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
         let replacing = self.takedown.replacing;
         let Some(it) = cx.running().filter(|it| {
             !it.vmi.terminating && !(replacing && self.takedown.machine_is_deleted(cx))
         }) else {
             facts.tenant.stalled_since = None;
-            if self.held {
+            if self.is_held() {
                 self.takedown.deadline = None;
             }
             return Next::Become(Stage::Returning(Returning {
@@ -97,8 +117,8 @@ impl Deleting {
         }
         // The delete may be in flight. Ending now could leave a VM down with nobody to start it, so
         // the actuator must first confirm that it has let go. No such promise can be had for a
-        // Machine's delete, which is called off only where it cannot have been sent.
-        let can_call_off = !replacing || it.vmi.mark.is_none();
+        // Machine's delete, which is called off only where it cannot be on its way.
+        let can_call_off = !replacing || it.vmi.mark.is_none() || self.has_let_go(cx);
         let called_off = can_call_off
             .then(|| ended::called_off(facts, cx, it))
             .flatten();
@@ -126,12 +146,18 @@ impl Deleting {
         let shut;
         (shut, facts.tenant.stalled_since) = gates::at_delete(facts, cx, it);
         let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
-        if self.held || shut.is_some() {
+        if self.is_held() || shut.is_some() {
             self.takedown.stop_window();
         }
-        self.held = shut.is_some();
+        let since = self.held_since.unwrap_or(cx.now());
+        self.held_since = shut.is_some().then_some(since);
         let (wait, effect) = shut?;
-        if effect == Effect::CallsOff && !self.takedown.replacing && is_confirmed(cx) {
+        let let_go = if self.takedown.replacing {
+            self.has_let_go(cx)
+        } else {
+            is_confirmed(cx)
+        };
+        if effect == Effect::CallsOff && let_go {
             return Some(draining::suspend(facts, cx, wait));
         }
         self.takedown.deadline = wait.until();
@@ -164,7 +190,7 @@ impl Deleting {
         let mut desired = self.takedown.desired(facts, cx);
         let forced = facts.orders.forced;
         let replacing = self.takedown.replacing;
-        if self.calling_off || self.held {
+        if self.calling_off || self.is_held() {
             desired.vm = (self.calling_off || !replacing).then_some(VmIntent::Confirm);
             return desired;
         }

@@ -262,5 +262,8 @@ fn successor<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back
 fn is_made_up_for(nodes_before: u32, cx: &Context) -> bool {
     let budget = cx.budget(Interest::Any);
     let nodes = (budget.size - budget.others_down).saturating_sub(1);
-    cx.guest.members.is_empty() || (cx.sees_guest() && nodes >= nodes_before as usize)
+    let was_no_node = nodes_before == 0 || !cx.granted;
+    was_no_node
+        || cx.guest.members.is_empty()
+        || (cx.sees_guest() && nodes >= nodes_before as usize)
 }

@@ -122,7 +122,7 @@ impl Submitted {
             .is_none_or(|own| own.is_unfinished() && !own.has_target && own.held_up.is_none())
             && cx
                 .peers
-                .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.now())
+                .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.clock)
             && !fault!("submission-runs-in-line");
         let expired = self
             .deadline

@@ -100,6 +100,9 @@ pub struct Status {
     /// A safety check has held the delete back since it was due.
     #[serde(default, skip_serializing_if = "is_default")]
     pub delete_held: bool,
+    /// Since when no delete has been commanded, after one may have been.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delete_held_since: Option<Timestamp>,
     /// No other host can run the VM, so it comes back only after its host is uncordoned.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pinned: bool,
@@ -165,6 +168,7 @@ impl Status {
             hold_given: 0,
             drained_at: None,
             delete_held: false,
+            delete_held_since: None,
             node: None,
             announced_at: None,
             earliest_start: None,

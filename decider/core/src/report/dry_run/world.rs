@@ -90,6 +90,9 @@ impl DryRun {
                         vec![(old_name, None), (name.as_ref().into(), Some(node))],
                     ));
                 }
+                if let Some(gone) = vm.machine() {
+                    self.apply(Input::Machine(gone, None));
+                }
                 (vm.capk_machine, vm.node_name) = (Some(name.clone()), Some(name.as_ref().into()));
                 self.apply(Input::Machine(
                     MachineId {
