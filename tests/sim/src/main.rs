@@ -73,7 +73,7 @@ fn main() -> ExitCode {
         None => {
             let started = Instant::now();
             let seeds = args.from..args.from.saturating_add(args.runs);
-            let summary = soak::soak(seeds, setup, false);
+            let summary = soak::soak(seeds, setup);
             let text = format!("{summary}\nIt took {:.0?}.", started.elapsed());
             (text, summary.passed())
         }

@@ -26,8 +26,7 @@ pub struct Summary {
     pub broken: BTreeMap<Rule, BTreeMap<u64, String>>,
 }
 
-/// With `stop_early`, it ends at the first run that breaks a rule.
-pub fn soak(seeds: Range<u64>, setup: Setup, stop_early: bool) -> Summary {
+pub fn soak(seeds: Range<u64>, setup: Setup) -> Summary {
     let (seeds, summary) = (Mutex::new(seeds), Mutex::new(Summary::default()));
     let next = || seeds.lock().unwrap().next();
     let work = || {
@@ -49,9 +48,6 @@ pub fn soak(seeds: Range<u64>, setup: Setup, stop_early: bool) -> Summary {
                     .entry(rule)
                     .or_default()
                     .insert(seed, message);
-                if stop_early {
-                    *seeds.lock().unwrap() = 0..0;
-                }
             }
         }
     };

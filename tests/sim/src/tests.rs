@@ -12,13 +12,13 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 #[test]
 fn no_rule_is_broken_in_runs_that_reach_every_phase_reason_and_fault() {
-    let summary = soak(0..2000, Setup::default(), false);
+    let summary = soak(0..2000, Setup::default());
     assert!(summary.passed(), "{summary}");
 }
 
 #[test]
 fn a_few_runs_reach_too_little_to_pass() {
-    let summary = soak(0..3, Setup::default(), false);
+    let summary = soak(0..3, Setup::default());
     assert!(summary.broken.is_empty() && !summary.passed(), "{summary}");
 }
 
@@ -45,9 +45,8 @@ fn the_checker_catches_every_fault_point() {
             inject: Some(point.name),
             ..sound
         };
-        let summary = soak(0..10_000, broken, true);
-        let mut seeds = summary.broken.values().flat_map(|it| it.keys());
-        !seeds.any(|seed| run(*seed, sound).violation.is_none())
+        let breaks = |seed, setup| run(seed, setup).violation.is_some();
+        !(0..10_000).any(|seed| breaks(seed, broken) && !breaks(seed, sound))
     });
     let missed: Vec<_> = missed.map(|point| point.name).collect();
     assert!(missed.is_empty(), "not caught: {missed:?}");

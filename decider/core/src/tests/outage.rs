@@ -28,7 +28,8 @@ fn a_queue_goes_on_two_at_a_time_after_an_outage_longer_than_every_window() {
 
 #[test]
 fn a_window_that_ends_in_an_outage_is_extended_once_by_the_time_lost() {
-    let stages: [(fn(&mut Vm), fn(&mut Bench), &str); 4] = [
+    type Stage = (fn(&mut Vm), fn(&mut Bench), &'static str);
+    let stages: [Stage; 4] = [
         (migratable, |_| {}, "6m"),
         (
             migratable,

@@ -90,9 +90,11 @@ impl Deleting {
 
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
         let replacing = self.takedown.replacing;
-        let Some(it) = cx.running().filter(|it| {
-            !it.vmi.terminating && !(replacing && self.takedown.machine_is_deleted(cx))
-        }) else {
+        let machine_is_going = replacing && self.takedown.machine_is_deleted(cx);
+        let Some(it) = cx
+            .running()
+            .filter(|it| !it.vmi.terminating && !machine_is_going)
+        else {
             facts.tenant.stalled_since = None;
             if self.is_held() {
                 self.takedown.deadline = None;
