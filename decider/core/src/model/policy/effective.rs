@@ -37,6 +37,7 @@ pub(crate) fn defaults() -> Value {
             "drain": "10m", "return": "15m", "stall": "30m",
         },
         "onDrainTimeout": "Force", "maxUnavailable": "10%",
+        "migrationAttempts": 2, "onNoRoom": "Wait",
         "fallback": "Auto", "unfenced": "Observe",
         "notice": "0s", "settle": "0s", "maxHold": "30m",
         "restartSchedules": [], "freezes": [], "allowVmsFrom": [],
@@ -123,6 +124,8 @@ mod tests {
         let spec: PolicySpec = serde_json::from_value(defaults()).unwrap();
         let mut rules = Rules::default();
         assert_eq!(rules.overlay(&spec), [""; 0]);
+        // Unless a policy sets it, that window is only the least that a migration gets.
+        rules.migration_window_is_set = false;
         assert_eq!(rules, Rules::default());
         let all = by_path(json!(spec)).into_iter();
         let unset: Vec<_> = all.filter(|(_, it)| it.is_null()).collect();
