@@ -146,6 +146,13 @@ spec:
                 x-kubernetes-validations:
                 - message: write a count of 1 or more, or a share from 1% to 100%
                   rule: "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]{0,5}|([1-9][0-9]?|100) ?%)$')"
+              migrationAttempts:
+                description: "How many migrations must fail before the VM falls back to a restart. Default: 2."
+                format: int64
+                maximum: 10.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               mode:
                 description: "Act (the default), or Observe: record what would be done and change nothing."
                 nullable: true
@@ -172,6 +179,15 @@ spec:
                 x-kubernetes-validations:
                 - message: write Force or Hold
                   rule: self in ["Force", "Hold"]
+              onNoRoom:
+                description: |-
+                  For a VM that no other host has room for: Wait (the default) with an alert, or StopInPlace:
+                  drain and stop it, so that it comes back once its own host is uncordoned.
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: write Wait or StopInPlace
+                  rule: self in ["Wait", "StopInPlace"]
               restartSchedules:
                 description: "Drains begin only inside one of these. Default: at any time. Migrations are exempt."
                 items:
@@ -242,7 +258,7 @@ spec:
                         type(self) == string && self.matches('^([0-9]+([.][0-9]+)?
                         ?(ms|s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?) ?)+$')
                   migration:
-                    description: "For a started migration to end. Default: 10m."
+                    description: "For a started migration to end. Default: a minute past KubeVirt's own timeout, and 10m at least."
                     maxLength: 40
                     nullable: true
                     x-kubernetes-int-or-string: true

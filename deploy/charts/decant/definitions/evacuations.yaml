@@ -115,6 +115,40 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              attempts:
+                description: The migrations so far.
+                properties:
+                  afterDrain:
+                    default: false
+                    description: It has had its one try after the drain.
+                    type: boolean
+                  ended:
+                    default: 0
+                    description: How many are over. The next VMIM's name follows from it.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  failed:
+                    default: 0
+                    description: How many of them count against the policy's migrationAttempts.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  lackedRoom:
+                    default: false
+                    description: The last one was given up because the scheduler found no host.
+                    type: boolean
+                  secondLooks:
+                    default: 0
+                    description: How often it has gone back to migrating after a fallback.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              behindOthers:
+                description: Other migrations fill KubeVirt's slots, so the submission window does not run.
+                type: boolean
               conditions:
                 description: Finished is true once the phase is final, whatever the outcome.
                 items:
@@ -166,6 +200,14 @@ spec:
                 type: array
               deadline:
                 description: When the present wait ends, in RFC 3339. Absent if it has no limit.
+                nullable: true
+                type: string
+              deleteHeld:
+                description: A safety check has held the delete back since it was due.
+                type: boolean
+              deleteHeldSince:
+                description: Since when no delete has been commanded, after one may have been.
+                format: date-time
                 nullable: true
                 type: string
               drain:
@@ -258,6 +300,13 @@ spec:
                     type: integer
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              drainedAt:
+                description: >-
+                  Since when the drained node has waited for KubeVirt to detach hotplugged
+                  volumes.
+                format: date-time
+                nullable: true
+                type: string
               earliestStart:
                 description: The earliest time that the notice period, schedules and freezes allow the drain.
                 format: date-time
@@ -270,7 +319,7 @@ spec:
                 minimum: 0.0
                 type: integer
               fallback:
-                description: Why it gave up on migrating. No migration is submitted once this is set.
+                description: Why it gave up on migrating. It is removed if the VM goes back to migrating.
                 nullable: true
                 properties:
                   at:
@@ -344,6 +393,11 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
+              holdGiven:
+                description: Seconds for which its hold delayed those.
+                format: int32
+                minimum: 0.0
+                type: integer
               hostCordoned:
                 description: The host has been seen cordoned, so uncordoning it calls the evacuation off.
                 type: boolean
@@ -358,6 +412,14 @@ spec:
               inheritedDeadline:
                 description: The drain deadline that CAPK had set.
                 format: date-time
+                nullable: true
+                type: string
+              lastMigration:
+                description: The node is drained, and a last migration is being tried.
+                enum:
+                - Submitted
+                - Started
+                - null
                 nullable: true
                 type: string
               leftMark:
@@ -408,6 +470,13 @@ spec:
                 - name
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              noticeGiven:
+                description: >-
+                  Seconds of notice that the tenant had in earlier, cancelled evacuations of this
+                  VMI.
+                format: int32
+                minimum: 0.0
+                type: integer
               orders:
                 description: What operators have asked for.
                 items:
@@ -487,6 +556,30 @@ spec:
                   controlPlane:
                     description: The VM was a control-plane member.
                     type: boolean
+                  machine:
+                    description: >-
+                      The Machine of a VM that is restarted, in case someone else has it replaced
+                      meanwhile.
+                    nullable: true
+                    properties:
+                      by:
+                        description: The KubevirtMachine that took its place.
+                        nullable: true
+                        type: string
+                      machineUid:
+                        type: string
+                      newerThan:
+                        description: The creation time of the pool's newest Machine before the delete.
+                        format: date-time
+                        type: string
+                      pool:
+                        type: string
+                    required:
+                    - machineUid
+                    - newerThan
+                    - pool
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   method:
                     default: Restart
                     description: How a node that cannot migrate is brought back.
@@ -498,6 +591,11 @@ spec:
                     description: The VMI that followed. Once there is one, the VM is not started again.
                     nullable: true
                     type: string
+                  nodesBefore:
+                    description: How many nodes the guest had, less those that others had taken down.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
                   overdue:
                     description: The return window has run out.
                     type: boolean
@@ -535,6 +633,11 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              retryAt:
+                description: The next migration is not submitted before this time.
+                format: date-time
+                nullable: true
+                type: string
               revision:
                 default: 0
                 description: Counts the writes of leaders. An edit by hand leaves it as it is.
@@ -562,6 +665,11 @@ spec:
               warning:
                 nullable: true
                 type: string
+              windowExtended:
+                description: >-
+                  This phase's window ended while Decant could not act, and has had its one
+                  extension.
+                type: boolean
             required:
             - phase
             - phaseSince
