@@ -1,6 +1,7 @@
 //! Real processes under faults. Whatever happens: no wrong delete, no doubled migration, and no
 //! node left cordoned.
 
+mod downtime;
 mod failover;
 mod outages;
 mod store;
