@@ -10,7 +10,7 @@ tool = "$$($(DEV) tools $(1))"
 # The simulation switches on the fault points of whatever is built together with it.
 PRODUCT := --workspace --exclude decant-tests --exclude decant-sim
 
-.PHONY: build debug demo sandbox test test-nodes released test-upgrade lint generate image bench soak
+.PHONY: build debug demo sandbox test test-nodes conformance released test-upgrade lint generate image bench soak
 
 # The four programs, in target/release/.
 build:
@@ -37,6 +37,11 @@ test-nodes:
 	cargo build --locked --workspace
 	cargo test --locked --workspace --test nodes \
 		--config 'target."cfg(unix)".runner="$(SUDO) $(abspath $(DEV)) isolate"' -- --test-threads 1 $(ONLY)
+
+# `make conformance UPSTREAM=DIR` runs scenarios against the real KubeVirt, CAPK and Cluster API in DIR.
+conformance: debug
+	@$(DEV) tools >/dev/null
+	tests/conformance.sh "$(UPSTREAM)" $(ONLY)
 
 # The four programs of the last release, from this repository's history, in target/released/.
 released:

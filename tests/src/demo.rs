@@ -93,7 +93,7 @@ pub async fn play(svg: &Path) -> Result<()> {
     let s = start().await?;
     show(&s, &["plan", HOST]).await?;
 
-    println!("\n$ kubectl drain {HOST} --ignore-daemonsets &");
+    println!("\n$ kubectl drain {HOST} --ignore-daemonsets --delete-emptydir-data &");
     let begun = Instant::now();
     let mut drain = s.drain(0)?;
     let drained = async { drain.succeeds().await.map(|()| begun.elapsed()) };
@@ -167,7 +167,7 @@ In another terminal, this gives kubectl, decant and grpcurl their addresses and 
 Then try:
   kubectl get vmi -A
   decant plan {HOST}
-  kubectl drain {HOST} --ignore-daemonsets &
+  kubectl drain {HOST} --ignore-daemonsets --delete-emptydir-data &
   decant watch {HOST}
   kubectl get evacuations -A
   kubectl --kubeconfig \"$shop\" get nodes

@@ -16,6 +16,7 @@ pub mod process;
 mod runner;
 pub mod tools;
 pub mod upgrade;
+mod upstream;
 
 pub use cluster::{Cluster, Object, kind};
 pub use guest::Guest;

@@ -2,17 +2,20 @@
 //!
 //! CAPK makes its writes in its order under its ServiceAccount, so the fence meets what it would
 //! meet. A test runs one [`Capk::reconcile`] at a time, or both stand-ins [`Capk::beside`] its body.
+//!
+//! Under `make conformance` the real ones run instead, all the time, and only workers can be added.
 
 mod cluster_api;
 mod pools;
 mod provider;
+mod upstream;
 
 use std::{
-    sync::{Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 pub use cluster_api::SKIP_DRAIN;
 pub use pools::{DELETE_FIRST, Owner};
 pub use provider::{CORDONED, DEADLINE, FINISHED, Release, SUBMITTED};
@@ -76,6 +79,7 @@ pub struct Capk<'a> {
     guest: &'a Guest,
     remediated: Mutex<Vec<String>>,
     memory: Mutex<pools::Memory>,
+    provisioning: Arc<Mutex<upstream::Provisioning>>,
 }
 
 impl<'a> Capk<'a> {
@@ -94,7 +98,7 @@ impl<'a> Capk<'a> {
             .infra
             .audited_kubeconfig(&pool.namespace, account)
             .await?;
-        Ok(Self {
+        let mut capk = Self {
             release,
             machine_kind: kind::MACHINE,
             health_check: false,
@@ -103,7 +107,14 @@ impl<'a> Capk<'a> {
             account: pool.infra.using(&kubeconfig).await?,
             remediated: Mutex::default(),
             memory: Mutex::default(),
-        })
+            provisioning: Arc::default(),
+        };
+        if let Some(real) = &pool.infra.upstream {
+            real.ensure_cluster_api(&pool.infra).await?;
+            capk.machine_kind = upstream::MACHINE;
+            capk.create_real_cluster().await?;
+        }
+        Ok(capk)
     }
 
     fn memory(&self) -> MutexGuard<'_, pools::Memory> {
@@ -155,6 +166,13 @@ impl<'a> Capk<'a> {
     }
 
     async fn add_to(&self, pool: Owner, vm: Vm) -> Result<()> {
+        if self.pool.infra.upstream.is_some() {
+            ensure!(
+                pool == Owner::Deployment,
+                "no real KubeadmControlPlane runs"
+            );
+            return self.add_real(vm).await;
+        }
         self.create_owners().await?;
         self.scale_by(pool, 1).await?;
         let vm = self.add_machine(pool, vm).await?;
@@ -216,15 +234,24 @@ impl<'a> Capk<'a> {
 
     /// The Machine of a VM, once it passes `check`.
     pub async fn machine(&self, vm: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
-        self.pool
-            .infra
-            .wait(
-                self.machine_kind,
-                &self.pool.namespace,
-                &format!("m-{vm}"),
-                check,
-            )
-            .await
+        eventually(&format!("the Machine of {vm} gets there"), async || {
+            let all = self
+                .pool
+                .infra
+                .list(self.machine_kind, &self.pool.namespace)
+                .await?;
+            let machine = all.into_iter().find(|it| pools::vm_of(it) == vm);
+            let machine = machine.context("there is none")?;
+            ensure!(check(&machine), "{machine}");
+            Ok(machine)
+        })
+        .await
+    }
+
+    /// Deletes a VM's Machine, as a person would.
+    pub async fn delete_machine(&self, vm: &str) -> Result<()> {
+        let machine = self.machine(vm, |_| true).await?;
+        self.pool.infra.remove(self.machine_kind, &machine).await
     }
 
     /// The KubevirtMachine of a VM, once it passes `check`.
@@ -241,10 +268,18 @@ impl<'a> Capk<'a> {
 
     /// Merges a patch into the `metadata` of a VM's Machine, as a person would.
     pub async fn edit_machine(&self, vm: &str, metadata: Value) -> Result<()> {
-        let (name, patch) = (format!("m-{vm}"), json!({"metadata": metadata}));
+        let (machine, patch) = (
+            self.machine(vm, |_| true).await?,
+            json!({"metadata": metadata}),
+        );
         self.pool
             .infra
-            .patch(self.machine_kind, &self.pool.namespace, &name, patch)
+            .patch(
+                self.machine_kind,
+                &self.pool.namespace,
+                machine.name(),
+                patch,
+            )
             .await
             .map(drop)
     }
@@ -257,6 +292,9 @@ impl<'a> Capk<'a> {
     /// Runs both stand-ins for as long as `work` takes.
     pub async fn beside<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let controllers = async {
+            if self.pool.infra.upstream.is_some() {
+                return self.follow_real().await;
+            }
             loop {
                 for machine in self
                     .account

@@ -38,7 +38,6 @@ pub(super) struct Memory {
     outdated: VecDeque<String>,
     /// Successors that have a Machine and no VM yet.
     unprovisioned: Vec<Vm>,
-    provisioning_stalls: bool,
     dead_etcd: BTreeSet<String>,
 }
 
@@ -116,14 +115,18 @@ impl Capk<'_> {
         self.edit_owner(pool, spec).await
     }
 
-    /// Replaces these workers in this order, each after its successor is Ready.
+    /// Replaces these workers in this order, each after its successor is Ready. The real Cluster API
+    /// replaces all, in an order of its own.
     pub fn roll_out(&self, vms: &[&str]) {
+        if self.pool.infra.upstream.is_some() {
+            self.change_real_template();
+        }
         self.memory().outdated = vms.iter().map(|vm| (*vm).to_owned()).collect();
     }
 
     /// While it stalls, a new Machine gets no VM, as under a quota.
     pub fn stall_provisioning(&self, stalls: bool) {
-        self.memory().provisioning_stalls = stalls;
+        self.provisioning.lock().unwrap().stalls = stalls;
     }
 
     /// Stops or starts a member's etcd. Its Node stays Ready.
@@ -206,7 +209,7 @@ impl Capk<'_> {
         }
         let due = {
             let mut memory = self.memory();
-            if memory.provisioning_stalls {
+            if self.provisioning.lock().unwrap().stalls {
                 vec![]
             } else {
                 std::mem::take(&mut memory.unprovisioned)

@@ -102,7 +102,15 @@ impl Capk<'_> {
         if annotation(machine, DEADLINE).is_none() {
             self.annotate(name, DEADLINE, deadline()).await?;
         }
-        if self.release != Release::V0_1_10 && !self.drain(name).await? {
+        let host = vmi.text("/status/evacuationNodeName");
+        let is_drained = match self.release {
+            Release::V0_1_10 => {
+                self.guest.find(kind::NODE, "", host).await?.is_none()
+                    || self.evict_pods(host).await?
+            }
+            _ => self.drain(name).await?,
+        };
+        if !is_drained {
             return Ok(());
         }
         let foreground = json!({"propagationPolicy": "Foreground"});

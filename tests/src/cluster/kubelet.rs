@@ -21,6 +21,8 @@ pub const EXIT: &str = "sandbox.decant.dev/exit";
 pub const READY: &str = "sandbox.decant.dev/ready";
 /// A pod annotation: the phase that it takes in place of `Running`.
 pub const PHASE: &str = "sandbox.decant.dev/phase";
+/// A pod annotation: report its containers' states too, which the real virt-controller reads.
+pub const CONTAINERS: &str = "sandbox.decant.dev/containers";
 
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
@@ -200,5 +202,15 @@ fn next_status(pod: &Value, node_up: bool) -> Option<Value> {
         "Ready",
         Some(json!({"status": status, "lastTransitionTime": now()})),
     );
+    if annotations[CONTAINERS].is_string() {
+        let state = match phase {
+            "Running" => json!({"running": {"startedAt": now()}}),
+            "Pending" => json!({"waiting": {"reason": "ContainerCreating"}}),
+            _ => json!({"terminated": {"exitCode": 0}}),
+        };
+        let report = |it: &Value| json!({"name": it["name"], "image": it["image"], "imageID": "", "restartCount": 0, "ready": ready, "state": state});
+        next["status"]["containerStatuses"] =
+            pod.items("/spec/containers").iter().map(report).collect();
+    }
     Some(next["status"].take())
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use super::{POOL, evacuation, migration, state::Space, vmi};
+use super::{POOL, evacuation, handler, migration, state::Space, vmi};
 use crate::{
     Object,
     cluster::{ADMIN, ca_bundle},
@@ -20,9 +20,12 @@ const LABEL_MIGRATION: &str = "migrations-mutator.kubevirt.io";
 const KEEP_STATUS: &str = "virtualmachineinstances-mutator.kubevirt.io";
 /// Not KubeVirt's: it tells the journal who deleted a VMI.
 const WITNESS: &str = "witness.sandbox.decant.dev";
+/// Beside the real virt-api, which tells the journal nothing, and virt-controller, which has no knobs.
+const WITNESS_MIGRATION: &str = "migration-witness.sandbox.decant.dev";
+const LAUNCHER: &str = "launcher.sandbox.decant.dev";
 
 /// The webhook configurations for a server at `url`.
-pub(super) fn configurations(url: &str) -> [(Kind, Value); 2] {
+pub(super) fn configurations(url: &str, is_upstream: bool) -> [(Kind, Value); 2] {
     let hook = |name, operation, group, resource| {
         json!({
             "name": name,
@@ -35,15 +38,22 @@ pub(super) fn configurations(url: &str) -> [(Kind, Value); 2] {
     let mut keep_status = hook(KEEP_STATUS, "UPDATE", "kubevirt.io", kind::VMI.plural);
     let outsider = format!("request.userInfo.username != '{ADMIN}'");
     keep_status["matchConditions"] = json!([{"name": "outsider", "expression": outsider}]);
-    let validating = json!([
-        hook(EVICTION, "CREATE", "", "pods/eviction"),
-        hook(CREATE_MIGRATION, "CREATE", "kubevirt.io", kind::VMIM.plural),
-        hook(WITNESS, "DELETE", "kubevirt.io", kind::VMI.plural),
-    ]);
-    let mutating = json!([
-        hook(LABEL_MIGRATION, "CREATE", "kubevirt.io", kind::VMIM.plural),
-        keep_status
-    ]);
+    let witness = hook(WITNESS, "DELETE", "kubevirt.io", kind::VMI.plural);
+    let on_migration = |name| hook(name, "CREATE", "kubevirt.io", kind::VMIM.plural);
+    let (validating, mutating) = match is_upstream {
+        true => (
+            json!([witness, on_migration(WITNESS_MIGRATION)]),
+            json!([hook(LAUNCHER, "CREATE", "", "pods")]),
+        ),
+        false => (
+            json!([
+                witness,
+                hook(EVICTION, "CREATE", "", "pods/eviction"),
+                on_migration(CREATE_MIGRATION)
+            ]),
+            json!([on_migration(LABEL_MIGRATION), keep_status]),
+        ),
+    };
     [
         (kind::VALIDATING_WEBHOOK, validating),
         (kind::MUTATING_WEBHOOK, mutating),
@@ -51,16 +61,16 @@ pub(super) fn configurations(url: &str) -> [(Kind, Value); 2] {
     .map(|(kind, hooks)| {
         (
             kind,
-            json!({"metadata": {"name": "virt-api"}, "webhooks": hooks}),
+            json!({"metadata": {"name": "sandbox"}, "webhooks": hooks}),
         )
     })
 }
 
-pub(super) fn allow() -> Value {
+pub(crate) fn allow() -> Value {
     json!({"allowed": true})
 }
 
-pub(super) fn deny(code: u16, message: impl Into<String>) -> Value {
+pub(crate) fn deny(code: u16, message: impl Into<String>) -> Value {
     let mut status = json!({"code": code, "message": message.into()});
     if code == 422 {
         status["reason"] = "Invalid".into();
@@ -68,8 +78,10 @@ pub(super) fn deny(code: u16, message: impl Into<String>) -> Value {
     json!({"allowed": false, "status": status})
 }
 
-fn rewrite(path: &str, value: &Value) -> Value {
-    let patch = json!([{"op": "add", "path": path, "value": value}]).to_string();
+/// Admits an object with these parts of it replaced, each given by its JSON pointer.
+pub(crate) fn rewrite(parts: &[(&str, &Value)]) -> Value {
+    let add = |(path, value): &(&str, &Value)| json!({"op": "add", "path": path, "value": value});
+    let patch = Value::from_iter(parts.iter().map(add)).to_string();
     json!({"allowed": true, "patchType": "JSONPatch", "patch": ByteString(patch.into_bytes())})
 }
 
@@ -96,12 +108,17 @@ pub(super) async fn admit(space: &Space, hook: &str, request: &Value) -> Result<
             let mut metadata = object["metadata"].clone();
             metadata["labels"][migration::VMI_NAME] = object.text("/spec/vmiName").into();
             crate::cluster::object::push(&mut metadata["finalizers"], migration::FINALIZER.into());
-            rewrite("/metadata", &metadata)
+            rewrite(&[("/metadata", &metadata)])
         }
         KEEP_STATUS if object["spec"] != old["spec"] => {
             deny(422, "update of VMI object is restricted")
         }
-        KEEP_STATUS if object["status"] != old["status"] => rewrite("/status", &old["status"]),
+        KEEP_STATUS if object["status"] != old["status"] => rewrite(&[("/status", &old["status"])]),
+        LAUNCHER => handler::admit_pod(space, object),
+        WITNESS_MIGRATION => {
+            witness(object);
+            allow()
+        }
         WITNESS => {
             witness(old);
             allow()

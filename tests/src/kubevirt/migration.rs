@@ -13,33 +13,59 @@ use super::{
 };
 use crate::{
     Object,
-    cluster::object::{merge, now, push, set_condition},
+    cluster::{
+        kubelet,
+        object::{merge, now, push, set_condition},
+    },
     kind,
 };
 
 pub(super) const FINALIZER: &str = "kubevirt.io/migrationJobFinalize";
 pub(super) const VMI_NAME: &str = "kubevirt.io/vmi-name";
 
+/// Returns its place in the journal.
+pub(super) fn record_submission(pool: &State, vmim: &Value) -> usize {
+    let (by, at) = pool.caller(vmim);
+    pool.note(vmim, format!("created by {by}"));
+    let memory = &mut *pool.memory();
+    memory.in_flight.insert(vmim.uid().into());
+    let journal = &mut memory.journal;
+    journal.most_in_flight = journal.most_in_flight.max(memory.in_flight.len());
+    journal.migrations.push(Submission {
+        vm: vmim.text("/spec/vmiName").into(),
+        name: vmim.name().into(),
+        by,
+        at,
+        started: None,
+    });
+    journal.migrations.len() - 1
+}
+
+/// Counts a transfer that has ended. If it failed, returns what goes into `migrationState`.
+pub(super) fn failure(pool: &State, vm: &str, is_copied: bool) -> Option<Value> {
+    let knobs = pool.knobs(vm, |vm| vm.migration);
+    let attempt = {
+        let attempts = &mut pool.memory().attempts;
+        *attempts
+            .entry(vm.into())
+            .and_modify(|count| *count += 1)
+            .or_insert(1)
+    };
+    let reason = match is_copied {
+        false => "Live migration aborted",
+        true if knobs.fails || attempt <= knobs.fails_first => "Live migration failed",
+        true => return None,
+    };
+    Some(json!({
+        "failed": true, "completed": true, "endTimestamp": now(), "failureReason": reason,
+        "abortStatus": (!is_copied).then_some("Succeeded"),
+    }))
+}
+
 pub(super) async fn run(space: Arc<Space>, vmim: Arc<Value>) -> Result<()> {
     let pool = &space.pool;
     let vm = vmim.text("/spec/vmiName");
-    let (by, at) = pool.caller(&vmim);
-    pool.note(&vmim, format!("created by {by}"));
-    let entry = {
-        let memory = &mut *pool.memory();
-        memory.in_flight.insert(vmim.uid().into());
-        let journal = &mut memory.journal;
-        journal.most_in_flight = journal.most_in_flight.max(memory.in_flight.len());
-        let (vm, name) = (vm.into(), vmim.name().into());
-        journal.migrations.push(Submission {
-            vm,
-            name,
-            by,
-            at,
-            started: None,
-        });
-        journal.migrations.len() - 1
-    };
+    let entry = record_submission(pool, &vmim);
     let vmi = pool
         .cluster
         .find(kind::VMI, &space.namespace, vm)
@@ -254,6 +280,9 @@ impl<'a> Job<'a> {
             apart,
         );
         pod["metadata"]["labels"]["kubevirt.io/migrationJobUID"] = self.vmim.uid().into();
+        if self.knobs().target_never_runs {
+            pod["metadata"]["annotations"][kubelet::PHASE] = "Pending".into();
+        }
         pod
     }
 
@@ -285,24 +314,8 @@ impl<'a> Job<'a> {
         if self.vmi_ended() {
             return Ok(false);
         }
-        let attempt = {
-            let attempts = &mut pool.memory().attempts;
-            *attempts
-                .entry(self.vmi.name().into())
-                .and_modify(|count| *count += 1)
-                .or_insert(1)
-        };
-        if copied.is_none() || self.knobs().fails || attempt <= self.knobs().fails_first {
-            let reason = if copied.is_none() {
-                "Live migration aborted"
-            } else {
-                "Live migration failed"
-            };
-            self.report(json!({
-                "failed": true, "completed": true, "endTimestamp": now(), "failureReason": reason,
-                "abortStatus": copied.is_none().then_some("Succeeded"),
-            }))
-            .await?;
+        if let Some(state) = failure(pool, self.vmi.name(), copied.is_some()) {
+            self.report(state).await?;
             if self.knobs().post_copy {
                 self.space
                     .edit(kind::VMI, &self.vmi, |vmi| set_phase(vmi, "Failed"))

@@ -2,9 +2,13 @@
 //!
 //! It acts only in the namespaces of a [`Pool`]. Elsewhere its CRDs are bare, and a test may write
 //! what it likes. Launcher pods are real pods, placed by the real scheduler.
+//!
+//! Under `make conformance` the real virt-api and virt-controller take its place, and of all this
+//! only `handler` acts.
 
 mod admission;
 mod evacuation;
+mod handler;
 mod hotplug;
 mod migration;
 mod pool;
@@ -22,13 +26,15 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
+pub(crate) use admission::{allow, deny, rewrite};
 use anyhow::Result;
 pub use pool::Pool;
+pub(crate) use server::register_subresources;
 pub use spec::{Boot, Migration, Vm, WhileDown};
 pub use state::{Deletion, Journal, Settings, Submission};
 use tokio::sync::OnceCell;
 
-use crate::{Cluster, repository};
+use crate::{Cluster, repository, upstream::Upstream};
 
 /// The label of a pool's hosts and namespaces.
 pub const POOL: &str = "sandbox.decant.dev/pool";
@@ -39,6 +45,8 @@ pub const POOL: &str = "sandbox.decant.dev/pool";
 pub struct Infra {
     cluster: Cluster,
     namespaces: Namespaces,
+    /// Where the real programs come from, if they run here.
+    pub(crate) upstream: Option<Upstream>,
 }
 
 /// The pool's state in each namespace that has one.
@@ -60,34 +68,46 @@ impl Infra {
 
     /// One of the test's own.
     pub async fn start() -> Result<Self> {
-        Self::on(Cluster::start("infra").await?).await
+        match Upstream::from_env()? {
+            None => Self::on(Cluster::start("infra").await?).await,
+            Some(real) => Self::with(real.start_cluster().await?, schemas(), Some(real)).await,
+        }
     }
 
     /// Adds the stand-in to a cluster of the test's own.
     pub async fn on(cluster: Cluster) -> Result<Self> {
-        Self::with_crds(
-            cluster,
-            std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from),
-        )
-        .await
+        Self::with(cluster, schemas(), None).await
     }
 
     /// One of the test's own, whose CRDs accept any content.
     pub async fn start_without_schemas() -> Result<Self> {
-        Self::with_crds(Cluster::start("infra").await?, None).await
+        Self::with(Cluster::start("infra").await?, None, None).await
     }
 
-    async fn with_crds(cluster: Cluster, upstream: Option<PathBuf>) -> Result<Self> {
+    async fn with(
+        cluster: Cluster,
+        schemas: Option<PathBuf>,
+        upstream: Option<Upstream>,
+    ) -> Result<Self> {
         let minimal = repository().join("tests/crds");
-        let folders: Vec<_> = upstream.iter().chain([&minimal]).map(|p| &**p).collect();
+        let folders: Vec<_> = schemas.iter().chain([&minimal]).map(|p| &**p).collect();
         cluster.install_crds(&folders).await?;
         let namespaces = Namespaces::default();
-        server::start(&cluster, &namespaces).await?;
+        server::start(&cluster, &namespaces, upstream.is_some()).await?;
+        if let Some(upstream) = &upstream {
+            upstream.start_kubevirt(&cluster).await?;
+        }
         Ok(Self {
             cluster,
             namespaces,
+            upstream,
         })
     }
+}
+
+/// A folder of real CRDs, to use in place of the minimal ones.
+fn schemas() -> Option<PathBuf> {
+    std::env::var_os("DECANT_UPSTREAM_CRDS").map(PathBuf::from)
 }
 
 impl Deref for Infra {

@@ -18,6 +18,7 @@ use crate::{
     eventually, kind, log_dir,
     process::Process,
     tools::Tool,
+    upstream::Upstream,
 };
 
 /// Hosts, namespaces and migration slots that no other test uses. Its VMs run on its hosts alone,
@@ -42,6 +43,9 @@ impl Pool {
     pub async fn named(infra: &Infra, namespace: &str, hosts: Vec<String>) -> Result<Self> {
         for host in &hosts {
             infra.add_node(host).await?;
+            if infra.upstream.is_some() {
+                Upstream::equip_host(infra, host).await?;
+            }
         }
         Self::of_hosts(infra, namespace, hosts).await
     }
@@ -61,6 +65,7 @@ impl Pool {
         }
         let state = Arc::new(State {
             cluster: infra.weak(),
+            is_upstream: infra.upstream.is_some(),
             hosts: hosts.clone(),
             log: log_dir().join("kubevirt.log"),
             memory: <_>::default(),
@@ -103,6 +108,10 @@ impl Pool {
     }
 
     pub fn configure(&self, settings: Settings) {
+        assert!(
+            !self.state.is_upstream,
+            "the real KubeVirt's settings are the whole cluster's"
+        );
         self.state.memory().settings = settings;
         self.state.wake();
     }
@@ -141,7 +150,23 @@ impl Pool {
                 self.subresource(kind::VM, name, "start", json!({})).await?;
             }
         }
-        let vmi = self.wait_vmi(name, |vmi| vmi.phase() == "Running").await?;
+        self.wait_up(&vm).await
+    }
+
+    /// For a VM that someone else will create: takes its knobs, and returns its VirtualMachine.
+    pub(crate) fn expecting(&self) -> impl Fn(Vm) -> Value + Send + Sync + use<> {
+        let (state, namespace) = (self.state.clone(), self.namespace.clone());
+        move |vm| {
+            let vm = vm.in_pool(&namespace);
+            state.memory().vms.insert(vm.name.clone(), vm.clone());
+            vm.definition
+        }
+    }
+
+    /// Waits until a VM runs and its node, if any, is Ready. Returns the VMI.
+    pub(crate) async fn wait_up(&self, vm: &Vm) -> Result<Value> {
+        let is_up = |vmi: &Value| vmi.phase() == "Running" && vmi.is("Ready");
+        let vmi = self.wait_vmi(&vm.name, is_up).await?;
         if let Some(guest) = &vm.guest {
             guest
                 .wait(kind::NODE, "", vm.node.name(), |node| node.is("Ready"))
@@ -281,7 +306,7 @@ impl Pool {
         .await
     }
 
-    /// Calls `start`, `restart` or `evacuate/cancel` through the API server.
+    /// Calls `start`, `stop`, `restart` or `evacuate/cancel` through the API server.
     pub async fn subresource(
         &self,
         kind: kind::Kind,
@@ -354,7 +379,12 @@ impl Pool {
     /// Starts a real `kubectl drain` of a host. Await [`Process::succeeds`] for its end.
     pub fn drain(&self, host: usize) -> Result<Process> {
         let mut kubectl = self.infra.command(Tool::Kubectl)?;
-        kubectl.args(["drain", &self.hosts[host], "--ignore-daemonsets"]);
+        kubectl.args([
+            "drain",
+            &self.hosts[host],
+            "--ignore-daemonsets",
+            "--delete-emptydir-data",
+        ]);
         Process::start(kubectl, log_dir().join(format!("kubectl-drain-{host}.log")))
     }
 
@@ -379,7 +409,18 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.state.stopped.cancel();
         let (cluster, hosts) = (self.infra.weak(), self.hosts.clone());
+        // The real controllers would go on trying to run its VMs.
+        let to_empty = if self.state.is_upstream {
+            self.namespaces()
+        } else {
+            vec![]
+        };
         self.infra.spawn(async move {
+            for namespace in to_empty {
+                for kind in [kind::VM, kind::VMIM, kind::VMI, kind::POD] {
+                    cluster.purge(kind, &namespace).await?;
+                }
+            }
             for host in hosts {
                 cluster.delete(kind::NODE, "", &host).await?;
             }

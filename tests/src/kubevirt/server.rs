@@ -27,7 +27,11 @@ use super::{
 };
 use crate::{Cluster, Object, cluster::CERTIFICATE, kind};
 
-pub(super) async fn start(cluster: &Cluster, namespaces: &Namespaces) -> Result<()> {
+pub(super) async fn start(
+    cluster: &Cluster,
+    namespaces: &Namespaces,
+    is_upstream: bool,
+) -> Result<()> {
     let api = format!("/apis/{GROUP}/v1");
     let router = Router::new()
         .route("/admit/{hook}", post(admit))
@@ -39,9 +43,18 @@ pub(super) async fn start(cluster: &Cluster, namespaces: &Namespaces) -> Result<
         .with_state(namespaces.clone());
     let addr = cluster.serve_https(router).await?;
 
-    for (kind, configuration) in admission::configurations(&format!("https://{addr}")) {
+    for (kind, configuration) in admission::configurations(&format!("https://{addr}"), is_upstream)
+    {
         cluster.create(kind, "", configuration).await?;
     }
+    match is_upstream {
+        true => Ok(()),
+        false => register_subresources(cluster, addr).await,
+    }
+}
+
+/// Has the API server pass `subresources.kubevirt.io` on to `addr`.
+pub(crate) async fn register_subresources(cluster: &Cluster, addr: SocketAddr) -> Result<()> {
     // Endpoints may not hold a loopback address, but an ExternalName may.
     cluster.add_namespace("kubevirt").await?;
     let service = json!({"metadata": {"name": "virt-api"}, "spec": {"type": "ExternalName", "externalName": "127.0.0.1"}});
@@ -118,6 +131,7 @@ async fn admit(
 async fn discover() -> Json<Value> {
     let names = [
         "virtualmachines/start",
+        "virtualmachines/stop",
         "virtualmachines/restart",
         "virtualmachineinstances/evacuate/cancel",
     ];

@@ -26,6 +26,8 @@ pub struct Migration {
     pub ignores_abort: bool,
     /// It stays in PreparingTarget, where deleting the VMIM has no effect yet.
     pub stuck_preparing: bool,
+    /// Its target pod gets a host and never runs, so it stays in Scheduling.
+    pub target_never_runs: bool,
 }
 
 impl Migration {
@@ -38,6 +40,7 @@ impl Migration {
         post_copy: false,
         ignores_abort: false,
         stuck_preparing: false,
+        target_never_runs: false,
     };
     pub const FAILS: Self = Self {
         fails: true,
@@ -115,6 +118,8 @@ pub struct Vm {
     pub boot: Boot,
     /// How long it takes to shut down. `None` is for ever. It may be changed meanwhile.
     pub shutdown: Option<Duration>,
+    /// It does not shut down by itself, so its VMI ends Failed.
+    pub is_killed: bool,
     /// A VMI with no VirtualMachine.
     pub standalone: bool,
     /// Its first VMI has a hotplugged volume, which goes this long after its node is drained.
@@ -138,6 +143,7 @@ impl Vm {
             migration: Migration::QUICK,
             boot: Boot::QUICK,
             shutdown: Some(Duration::ZERO),
+            is_killed: false,
             standalone: false,
             unplugs_after: None,
             definition: json!({

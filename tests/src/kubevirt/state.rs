@@ -17,7 +17,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Vm, migration, vm, vmi};
+use super::{Vm, handler, migration, vm, vmi};
 use crate::{
     Cluster, Object,
     cluster::{
@@ -103,11 +103,16 @@ pub(super) struct Memory {
     pub in_flight: HashSet<String>,
     /// Who created a VMIM or deleted a VMI, and when, by UID.
     pub callers: HashMap<String, (String, Timestamp)>,
+    /// For `handler`: the UID of each VM's first VMI, and when each VMIM was first seen, by UID.
+    pub first_vmis: HashMap<String, String>,
+    pub submitted: HashMap<String, Instant>,
 }
 
 /// One pool's share of the stand-in.
 pub(super) struct State {
     pub cluster: Cluster,
+    /// The real virt-controller runs there.
+    pub is_upstream: bool,
     pub hosts: Vec<String>,
     pub log: PathBuf,
     pub memory: Mutex<Memory>,
@@ -202,12 +207,22 @@ impl Space {
         });
         let this = space.clone();
         space.pool.spawn(async move {
-            tokio::join!(
-                this.follow(&this.vms, kind::VM, vm::run),
-                this.follow(&this.vmis, kind::VMI, vmi::run),
-                this.follow(&this.vmims, kind::VMIM, migration::run),
-                this.follow(&this.pods, kind::POD, |_, _| async { Ok(()) }),
-            );
+            let nothing = |_, _| async { Ok(()) };
+            if this.pool.is_upstream {
+                tokio::join!(
+                    this.follow(&this.vms, kind::VM, nothing),
+                    this.follow(&this.vmis, kind::VMI, handler::run_vmi),
+                    this.follow(&this.vmims, kind::VMIM, handler::run_vmim),
+                    this.follow(&this.pods, kind::POD, handler::run_pod),
+                );
+            } else {
+                tokio::join!(
+                    this.follow(&this.vms, kind::VM, vm::run),
+                    this.follow(&this.vmis, kind::VMI, vmi::run),
+                    this.follow(&this.vmims, kind::VMIM, migration::run),
+                    this.follow(&this.pods, kind::POD, nothing),
+                );
+            }
             Ok(())
         });
         space

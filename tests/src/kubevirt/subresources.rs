@@ -49,7 +49,7 @@ impl Call {
             (_, "evacuate/cancel") if !can_cancel => Ok(no_route()),
             _ if !self.authorised(space).await? => Ok(StatusCode::UNAUTHORIZED.into_response()),
             (_, "evacuate/cancel") => self.cancel(space).await,
-            ("virtualmachines", "start" | "restart") => self.request(space).await,
+            ("virtualmachines", "start" | "stop" | "restart") => self.request(space).await,
             _ => Ok(no_route()),
         }
     }
@@ -133,6 +133,15 @@ impl Call {
         };
         let start = json!({"action": "Start"});
         let requests = match (&*self.action, vm::strategy(&vm), vmi) {
+            ("stop", "Always" | "Once", _) => {
+                let halted = json!({"spec": {"runStrategy": "Halted", "running": null}});
+                cluster.patch(kind::VM, namespace, name, halted).await?;
+                return Ok(StatusCode::ACCEPTED.into_response());
+            }
+            ("stop", "Manual" | "RerunOnFailure", Some(vmi)) if !vmi.finished() => {
+                json!([{"action": "Stop", "uid": vmi.uid()}])
+            }
+            ("stop", ..) => return conflict("VM is not running"),
             ("restart", strategy @ ("Once" | "Halted"), _) => {
                 return conflict(&format!(
                     "RunStategy {strategy} does not support manual restart requests"

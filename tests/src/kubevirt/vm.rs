@@ -90,6 +90,13 @@ async fn step(space: &Space, vm: &Value, vmi: Option<&Value>) -> Result<bool> {
                 || (strategy == "RerunOnFailure" && newly_set);
             if acted {
                 let mut vmi = instance(vm);
+                // virt-api copies the cluster's strategy, so a later change reaches no running VMI.
+                if vmi["spec"]["evictionStrategy"].is_null()
+                    && let Some(cr) = cluster.list(kind::KUBEVIRT, "").await?.pop()
+                {
+                    vmi["spec"]["evictionStrategy"] =
+                        cr["spec"]["configuration"]["evictionStrategy"].clone();
+                }
                 vmi["metadata"]["ownerReferences"] = owner(kind::VM, vm);
                 push(&mut vmi["metadata"]["finalizers"], FINALIZER.into());
                 cluster.create(kind::VMI, vm.namespace(), vmi).await?;

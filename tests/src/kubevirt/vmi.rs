@@ -45,6 +45,8 @@ pub(super) fn launcher(vmi: &Value) -> Value {
         },
         "spec": {
             "containers": [{"name": "compute", "image": crate::nodes::IMAGE, "resources": {"requests": {"memory": memory}}}],
+            // For these, `kubectl drain` needs --delete-emptydir-data.
+            "volumes": [{"name": "private", "emptyDir": {}}],
             "nodeSelector": spec["nodeSelector"],
             "affinity": spec["affinity"],
             "tolerations": spec["tolerations"],
@@ -150,20 +152,25 @@ pub(super) async fn run(space: Arc<Space>, vmi: Arc<Value>) -> Result<()> {
     space.release(kind::VMI, &vmi).await
 }
 
-fn next_address() -> String {
+pub(super) fn next_address() -> String {
     static NEXT: AtomicU32 = AtomicU32::new(Ipv4Addr::new(10, 244, 0, 1).to_bits());
     Ipv4Addr::from_bits(NEXT.fetch_add(1, Ordering::Relaxed)).to_string()
 }
 
-async fn start(space: &Space, vmi: &Value, pod: &Value, first: bool, address: &str) -> Result<()> {
-    let host = pod.text("/spec/nodeName");
-    let migratable = match space.pool.knobs(vmi.name(), |vm| vm.migratable) {
+/// Its condition `LiveMigratable`.
+pub(super) fn migratability(space: &Space, vmi: &Value) -> Value {
+    match space.pool.knobs(vmi.name(), |vm| vm.migratable) {
         true => json!({"status": "True"}),
         false => json!({
             "status": "False", "reason": "DisksNotLiveMigratable",
             "message": "cannot migrate VMI: a disk is not shared",
         }),
-    };
+    }
+}
+
+async fn start(space: &Space, vmi: &Value, pod: &Value, first: bool, address: &str) -> Result<()> {
+    let host = pod.text("/spec/nodeName");
+    let migratable = migratability(space, vmi);
     let plugged = first
         && space
             .pool
@@ -189,7 +196,7 @@ async fn start(space: &Space, vmi: &Value, pod: &Value, first: bool, address: &s
         .await
 }
 
-async fn boot(space: &Space, vmi: &Value, first: bool, address: &str) -> Result<()> {
+pub(super) async fn boot(space: &Space, vmi: &Value, first: bool, address: &str) -> Result<()> {
     let pool = &space.pool;
     if !first {
         pool.delay(|| pool.knobs(vmi.name(), |vm| vm.boot.takes))
@@ -230,7 +237,7 @@ async fn mirror_mark(space: &Space, vmi: &Value) -> Result<()> {
     }
 }
 
-async fn record_deletion(space: &Space, vmi: &Value) {
+pub(super) async fn record_deletion(space: &Space, vmi: &Value) {
     let pool = &space.pool;
     let (by, at) = pool.caller(vmi);
     let (guest, node) = pool.knobs(vmi.name(), |vm| {
@@ -269,8 +276,35 @@ async fn record_deletion(space: &Space, vmi: &Value) {
     });
 }
 
+/// Waits until the guest has shut down, and takes its node down.
+pub(super) async fn power_off(space: &Space, vmi: &Value) -> Result<()> {
+    let pool = &space.pool;
+    pool.delay(|| pool.knobs(vmi.name(), |vm| vm.shutdown))
+        .await;
+    let (guest, node, while_down) = pool.knobs(vmi.name(), |vm| {
+        (
+            vm.guest.clone(),
+            vm.node.name().to_owned(),
+            vm.boot.while_down,
+        )
+    });
+    match (guest, while_down) {
+        (Some(guest), WhileDown::NotReady) => guest.halt_node(&node).await?,
+        (Some(guest), WhileDown::Deleted) => guest.delete(kind::NODE, "", &node).await?,
+        _ => {}
+    }
+    Ok(())
+}
+
+pub(super) fn final_phase(space: &Space, vmi: &Value, ran: bool) -> &'static str {
+    match ran && !space.pool.knobs(vmi.name(), |vm| vm.is_killed) {
+        true => "Succeeded",
+        false => "Failed",
+    }
+}
+
 async fn shut_down(space: &Space, vmi: &Value, first_pod: &Value, ran: bool) -> Result<()> {
-    let (pool, cluster) = (&space.pool, &space.pool.cluster);
+    let cluster = &space.pool.cluster;
     // The mirror may not hold the first pod yet.
     let all_pods = || {
         let mut all = pods(space, vmi);
@@ -290,25 +324,12 @@ async fn shut_down(space: &Space, vmi: &Value, first_pod: &Value, ran: bool) -> 
         })
         .await?;
     if ran {
-        pool.delay(|| pool.knobs(vmi.name(), |vm| vm.shutdown))
-            .await;
-        let (guest, node, while_down) = pool.knobs(vmi.name(), |vm| {
-            (
-                vm.guest.clone(),
-                vm.node.name().to_owned(),
-                vm.boot.while_down,
-            )
-        });
-        match (guest, while_down) {
-            (Some(guest), WhileDown::NotReady) => guest.halt_node(&node).await?,
-            (Some(guest), WhileDown::Deleted) => guest.delete(kind::NODE, "", &node).await?,
-            _ => {}
-        }
+        power_off(space, vmi).await?;
     }
     space
         .edit(kind::VMI, vmi, |vmi| {
             if !vmi.finished() {
-                set_phase(vmi, if ran { "Succeeded" } else { "Failed" });
+                set_phase(vmi, final_phase(space, vmi, ran));
             }
         })
         .await?;
