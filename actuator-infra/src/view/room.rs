@@ -80,7 +80,7 @@ fn room(state: RoomState, message: String) -> Room {
 }
 
 fn unchecked(why: &str) -> Room {
-    room(RoomState::Unspecified, format!("room is unchecked: {why}"))
+    room(RoomState::Unspecified, why.to_owned())
 }
 
 impl Rooms {

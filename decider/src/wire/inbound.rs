@@ -98,7 +98,7 @@ fn vm(vm: &pb::Vm) -> Vm {
         node_name: optional_name(&vm.node_name),
         hostname: name(&vm.hostname),
         firmware_uuid: name(&vm.firmware_uuid),
-        deleted: false,
+        deleted: vm.deleted,
         capk_machine: optional_name(&vm.capk_machine),
         owner: match vm.owner() {
             pb::Owner::Active => Owner::Active,

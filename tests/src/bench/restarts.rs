@@ -62,7 +62,7 @@ fn vms(host: usize) -> impl Iterator<Item = Vm> {
 async fn start(setup: Setup) -> Result<Scenario> {
     let pool = Pool::new(&Infra::shared().await?, HOSTS + SPARE_HOSTS).await?;
     pool.add_vms((0..HOSTS).flat_map(vms)).await?;
-    let timeouts = json!({"submission": "6s", "migration": "20s", "stall": "8s", "drain": "5s"});
+    let timeouts = json!({"submission": "10s", "migration": "22s", "stall": "8s", "drain": "5s"});
     setup
         .guests(0)
         .with_pool(pool)

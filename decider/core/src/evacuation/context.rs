@@ -250,9 +250,7 @@ impl<'a> Context<'a> {
     pub fn pinned(&self, vm: &Vm) -> Option<String> {
         let pinned = vm.preflight.as_ref().and_then(|it| it.pinned.clone());
         match (pinned, self.rules.on_no_room) {
-            (None, OnNoRoom::StopInPlace) => {
-                Some(format!("no other host has room: {}", vm.lack_of_room()?))
-            }
+            (None, OnNoRoom::StopInPlace) => vm.lack_of_room().cloned(),
             (pinned, OnNoRoom::StopInPlace | OnNoRoom::Wait) => pinned,
         }
     }

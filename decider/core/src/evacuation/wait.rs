@@ -203,7 +203,7 @@ impl Wait {
             Self::PostCopy => alert!(R::PostCopy, "{POST_COPY}"),
             Self::PostCopyInWindow => wait!(R::PostCopy, "{POST_COPY}"),
             Self::PostCopyPastWindow => alert!(R::PostCopy, "{POST_COPY}; its window has run out"),
-            Self::NoRoom(lack) => alert!(R::NoRoom, "no other host has room for the VM, so it keeps running: {lack}"),
+            Self::NoRoom(lack) => alert!(R::NoRoom, "the VM keeps running for lack of room: {lack}"),
 
             Self::MigrationSlot => wait!(R::MigrationSlot, "waiting for one of KubeVirt's migration slots"),
             Self::MigrationPending(name) => wait!(R::MigrationPending, "migration {name} has not started"),

@@ -182,6 +182,7 @@ impl Core {
                 "it is lifted once the node is Ready: start its VM if that is stopped, or else delete the Node",
             );
         }
+        findings.extend(self.short_windows());
         findings.sort_by_key(|finding| finding.check);
         findings
     }
@@ -193,6 +194,33 @@ impl Core {
                 .filter_map(|vm| guest.nodes.find(vm, &self.fleet.vms[vm]))
                 .collect();
             taken.len() < guest.nodes.names().len()
+        })
+    }
+
+    /// Post-copy and `allowWorkloadDisruption` act only at KubeVirt's own timeout, so a window that
+    /// ends before it restarts a VM that they would have moved. One VM is named for each guest.
+    fn short_windows(&self) -> impl Iterator<Item = Finding> {
+        let mut worst = BTreeMap::new();
+        for (id, vm) in &self.fleet.vms {
+            if let (Some(guest), Some(vmi)) = (&vm.guest, &vm.vmi) {
+                let window = self.fleet.rules(guest).migration_window(vmi);
+                let timeout = vmi.migration_timeout();
+                if window < timeout && vmi.not_migratable.is_none() {
+                    let case = (timeout, window, id);
+                    let known = worst.entry(guest).or_insert(case);
+                    *known = case.max(*known);
+                }
+            }
+        }
+        worst.into_iter().map(|(guest, (timeout, window, vm))| Finding {
+            check: Check::Policies,
+            error: false,
+            subject: guest.to_string(),
+            message: format!(
+                "its policy gives a migration of {vm} {window:#}, and KubeVirt's own timeout is \
+                 {timeout:#}, so the VM may be restarted before post-copy could move it"
+            ),
+            fix: "remove timeouts.migration and timeouts.migrationPerGiB from the policy, or raise them".to_owned(),
         })
     }
 

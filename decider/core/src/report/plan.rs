@@ -172,12 +172,14 @@ fn checks(subject: &Subject, action: PlannedAction) -> (Vec<String>, Vec<String>
                 .pinned
                 .as_ref()
                 .map(|cause| format!("it comes back only once its host is uncordoned: {cause}"));
-            warnings.extend(
-                pinned.or(preflight
-                    .no_other_host
-                    .as_ref()
-                    .map(|cause| format!("no other schedulable host allows it: {cause}"))),
-            );
+            // Where room is checked, the verdict on it says the same and more.
+            let no_other_host = match (&preflight.room, &preflight.no_other_host) {
+                (Room::Unchecked(_), Some(cause)) => {
+                    Some(format!("no other schedulable host allows it: {cause}"))
+                }
+                _ => None,
+            };
+            warnings.extend(pinned.or(no_other_host));
             if let (Room::Unchecked(why), PlannedAction::Migrate) = (&preflight.room, action)
                 && !why.is_empty()
             {
