@@ -1,6 +1,7 @@
 //! Every test that needs an API server. They are one binary so that they can share clusters.
 
 mod api;
+mod attempts;
 mod bad_input;
 mod cancel;
 mod capk;
@@ -11,6 +12,7 @@ mod deploy;
 mod discover;
 mod disks;
 mod drain;
+mod drain_tools;
 mod election;
 mod environment;
 mod faults;
@@ -25,10 +27,12 @@ mod owner;
 mod platforms;
 mod policies;
 mod preflight;
+mod queueing;
 mod records;
 mod repeats;
 mod restart;
 mod role_only;
+mod room;
 mod sandbox;
 mod scheduler;
 mod stored;

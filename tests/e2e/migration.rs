@@ -37,7 +37,12 @@ fn a_migratable_vm_is_migrated_and_its_node_is_not_touched() {
     });
 }
 
-async fn falls_back(migration: Migration, timeouts: Value, expected: &str) -> Result<()> {
+async fn falls_back(
+    migration: Migration,
+    timeouts: Value,
+    expected: &str,
+    vmims: usize,
+) -> Result<()> {
     let s = Scenario::setup()
         .policy(json!({"timeouts": timeouts}))
         .start()
@@ -55,13 +60,18 @@ async fn falls_back(migration: Migration, timeouts: Value, expected: &str) -> Re
     s.guest().unblock_drain("a").await?;
     s.reaches("a", "Restarted/Recovered").await?;
     assert_drained_first(&s, "a");
-    assert_eq!(s.journal().migrations.len(), 1);
+    assert_eq!(s.journal().migrations.len(), vmims);
     Ok(())
 }
 
 #[test]
-fn a_failed_migration_falls_back() {
-    run(falls_back(Migration::FAILS, json!({}), "MigrationFailed"));
+fn a_migration_that_fails_twice_and_again_after_the_drain_ends_in_a_restart() {
+    run(falls_back(
+        Migration::FAILS,
+        json!({}),
+        "MigrationFailed",
+        3,
+    ));
 }
 
 #[test]
@@ -70,15 +80,17 @@ fn a_migration_that_never_starts_is_withdrawn_and_falls_back() {
         Migration::NEVER_STARTS,
         json!({"submission": "5s"}),
         "SubmissionTimeout",
+        1,
     ));
 }
 
 #[test]
-fn a_migration_that_hangs_is_withdrawn_and_falls_back() {
+fn a_migration_that_hangs_is_withdrawn_and_tried_only_once_more_after_the_drain() {
     run(falls_back(
         Migration::HANGS,
         json!({"migration": "2s"}),
         "MigrationTimeout",
+        2,
     ));
 }
 

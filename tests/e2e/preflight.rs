@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use decant_proto::v1::{PlanRequest, PlannedAction, PlannedVm};
 use decant_tests::{Object, Scenario, eventually, kind, kubevirt::Vm, run};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     disks::{add_claim, claim, cloned_disk, referenced_disk},
@@ -189,36 +189,24 @@ fn a_golden_image_outside_the_watched_namespaces_is_still_checked_before_the_del
 }
 
 #[test]
-fn having_no_other_host_is_a_warning_that_never_stops_a_delete() {
+fn a_taint_on_the_only_other_host_holds_back_the_vm_that_does_not_tolerate_it() {
     run(async {
         let s = Scenario::setup().start().await?;
         let tolerant =
             json!({"spec": {"tolerations": [{"key": "reserved", "operator": "Exists"}]}});
         s.add([s.vm("a").not_migratable(), s.vm("b").with_vmi(tolerant)])
             .await?;
-        let taint = |taints: Value| {
-            s.infra.patch(
-                kind::NODE,
-                "",
-                &s.hosts[1],
-                json!({"spec": {"taints": taints}}),
-            )
-        };
-        taint(json!([{"key": "reserved", "effect": "NoSchedule"}])).await?;
-        assert_eq!(
-            plans(&s, "a", PlannedAction::Restart, "a taint")
-                .await?
-                .errors,
-            NONE
-        );
+        s.set_taint(1, Some("reserved")).await?;
+        plans(&s, "a", PlannedAction::Blocked, "a taint").await?;
         assert_eq!(
             plans(&s, "b", PlannedAction::Migrate, "").await?.warnings,
             NONE
         );
 
         s.mark_host(0).await?;
-        s.reaches("a", "Restarting/AwaitingVm").await?;
-        taint(Value::Null).await?;
+        s.reaches("b", "Migrated").await?;
+        s.rests_in("a", "Waiting/NoRoom").await?;
+        s.set_taint(1, None).await?;
         s.reaches("a", "Restarted/Recovered").await.map(drop)
     });
 }
