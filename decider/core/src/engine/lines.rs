@@ -34,8 +34,8 @@ pub(super) struct Lines {
     /// took down fill the budget, and which hosts have a pinned holder.
     shared: OrdMap<GuestId, (bool, BTreeSet<HostId>)>,
     /// What the holders must learn of, while a gate before their deletes could be shut: how many
-    /// nodes others and we have taken down, the limit, and how many hosts have a pinned holder.
-    strain: OrdMap<GuestId, [usize; 4]>,
+    /// nodes others and we have taken down, size and limit, and how many hosts have a pinned holder.
+    strain: OrdMap<GuestId, [usize; 5]>,
 }
 
 impl Lines {
@@ -117,6 +117,7 @@ impl Core {
                 [
                     it.others_down,
                     it.taken_down.vms.len(),
+                    it.size,
                     it.limit,
                     it.pinned_to.len(),
                 ]

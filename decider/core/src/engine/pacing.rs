@@ -52,8 +52,10 @@ impl Pacing {
         }
         new.iter()
             .for_each(|new| self.busy_by_host.set(&new.host, vm, true));
-        put(&mut self.busy, vm, new);
-        moved
+        let is_inside = |slot: &Slot| slot.window_ends > now;
+        let now_inside = new.as_ref().is_some_and(is_inside);
+        let old = put(&mut self.busy, vm, new);
+        moved || old.as_ref().is_some_and(is_inside) != now_inside
     }
 
     /// The VMs whose VMIMs of ours have no slot of KubeVirt's yet.

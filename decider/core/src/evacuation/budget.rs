@@ -20,7 +20,7 @@ pub(crate) struct Holder {
     pub vm: VmId,
     pub node: Option<NodeName>,
     pub control_plane: bool,
-    /// Its delete is commanded or done.
+    /// Its delete is commanded or done, or its node has failed by itself.
     pub taken_down: bool,
     pub catching_up: bool,
     /// It cannot come back before this host is uncordoned.
@@ -109,7 +109,13 @@ impl DisruptionBudget {
             present = guest.nodes.names().len();
             down = counts.down_nodes.len() - ours_down.len();
             absent_holders = held.vms.len() - ours.len();
-            missing = counts.nodeless_vms.len();
+            // A Node that no Machine stands behind does not make up for a Machine that is missing.
+            let unmade = guest
+                .replicas
+                .values()
+                .sum::<usize>()
+                .saturating_sub(guest.machines.len());
+            missing = counts.nodeless_vms.len() + unmade;
         } else {
             let ours_in =
                 |vms: &imbl::OrdSet<VmId>| held.vms.iter().filter(|it| vms.contains(*it)).count();

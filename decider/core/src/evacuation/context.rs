@@ -238,7 +238,7 @@ impl<'a> Context<'a> {
             FallbackMode::Replace => true,
         };
         // The last member's successor would have nothing to join.
-        let is_last = quorum.is_some_and(|it| it.members == 1) && !fault!("replace-last-member");
+        let is_last = quorum.is_some_and(|it| it.members == 1);
         if wanted && !is_last {
             Method::Replace
         } else {

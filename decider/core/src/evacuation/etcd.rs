@@ -62,10 +62,13 @@ impl Etcd {
         }
         let mut pools = BTreeSet::new();
         let mut machines = 0;
+        let mut dead_without_vm = 0;
         for id in &counts.control_plane_machines {
             candidates.extend(guest.vms_by_machine.get(id));
             pools.extend(&guest.machines[id].pool);
             machines += 1;
+            let dead = guest.machines[id].etcd_healthy == Some(false);
+            dead_without_vm += usize::from(dead && !guest.vms_by_machine.has(id));
         }
         let wanted = machines.max(
             pools
@@ -73,7 +76,10 @@ impl Etcd {
                 .filter_map(|it| guest.replicas.get(it))
                 .sum(),
         );
-        let missing = wanted.saturating_sub(candidates.len() + other_nodes_up);
+        // The Node of a VM that has been deleted stays Ready for a while.
+        let missing = wanted
+            .saturating_sub(candidates.len() + other_nodes_up)
+            .max(dead_without_vm);
 
         let mut vms = BTreeMap::new();
         for id in candidates {

@@ -233,6 +233,11 @@ impl Evacuation {
             && returning.is_none_or(|it| it.back_at.is_none())
             && !vm.is_some_and(|vm| vm.runs_another_than(&spec.vmi.uid))
             && fleet.is_cordoned(&spec.host()) == Some(true);
+        let nodes = fleet.synced_guest(&spec.guest).map(|guest| &guest.nodes);
+        let node = nodes
+            .zip(self.node())
+            .and_then(|(nodes, name)| nodes.get(name));
+        let has_failed = node.is_some_and(|node| !node.ready);
         Holder {
             id: id.clone(),
             vm: spec.vm(),
@@ -248,10 +253,11 @@ impl Evacuation {
                     .machine()
                     .and_then(|id| fleet.machine(&id))
                     .is_some_and(|it| it.control_plane),
-            taken_down: match &self.stage {
-                Stage::Deleting(it) => !it.is_held(),
-                _ => returning.is_some() || self.record.is_newer(),
-            },
+            taken_down: has_failed
+                || match &self.stage {
+                    Stage::Deleting(it) => !it.is_held(),
+                    _ => returning.is_some() || self.record.is_newer(),
+                },
             catching_up: returning.is_some_and(|it| it.catching_up),
             pinned_to: stuck.then(|| spec.host()),
         }

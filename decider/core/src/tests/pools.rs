@@ -176,3 +176,42 @@ fn a_bare_vmi_that_was_forced_is_not_waited_for() {
     b.remove("a");
     assert_eq!(b.state("a"), "Gone/VmRemoved");
 }
+
+#[test]
+fn a_node_outside_the_pools_does_not_hide_a_missing_machine() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &WORKERS, stuck);
+    b.pool("workers", &WORKERS, |_| {});
+    b.add("other", &["d"], stuck);
+    b.remove("c");
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Waiting/Budget");
+}
+
+#[test]
+fn a_machine_that_was_made_while_the_delete_was_held_is_no_successor() {
+    let mut b = deleting("Replace");
+    b.remove("c");
+    assert_eq!(b.shown("a"), "Restarting/Budget");
+    b.add("other", &["d"], stuck);
+    b.node("d", |node| node.ready = false);
+    b.pool("workers", &["d"], |_| {});
+    b.node("d", |node| node.ready = true);
+    b.confirm("a");
+    b.remove("a");
+    assert_eq!(b.shown("a"), "Restarting/AwaitingNode");
+}
+
+#[test]
+fn a_failed_node_still_counts_at_anothers_delete_once_it_is_being_drained() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &WORKERS, stuck);
+    b.mark(&["a"]);
+    b.node("b", |node| node.ready = false);
+    b.mark(&["b"]);
+    b.drained("a");
+    assert_eq!(
+        [b.shown("a"), b.state("b")],
+        ["Draining/Budget", "Draining/Evicting"]
+    );
+}

@@ -154,3 +154,17 @@ fn a_kubeadm_member_whose_address_changes_is_replaced_and_an_uncertain_one_is_wa
         );
     }
 }
+
+#[test]
+fn the_stale_node_of_a_deleted_vm_does_not_stand_for_its_dead_member() {
+    let mut b = control_plane(&MEMBERS, json!({"maxUnavailable": "100%"}));
+    b.node("cp-2", |node| node.control_plane = true);
+    b.machine("cp-2", |it| it.etcd_healthy = Some(false));
+    let update = InfraUpdate {
+        vms: vec![(vm_id("cp-2"), None)],
+        ..InfraUpdate::default()
+    };
+    b.tell(Input::InfraUpdate("infra".into(), update));
+    b.mark(&["cp-1"]);
+    assert_eq!(b.state("cp-1"), "Waiting/Quorum");
+}

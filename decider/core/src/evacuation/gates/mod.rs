@@ -42,7 +42,7 @@ pub(super) const BEFORE_DRAIN: &[Gate] = &[
     Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
     Gate(tenant::time,               Waived, Delays,   "skip-gate-tenant"),
     Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views"),
-    Gate(stall::line,                Waived, Delays,   "skip-gate-line"),
+    Gate(stall::line,                Waived, Delays,   "skip-gate-budget"),
     Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock"),
     Gate(tenant::catching_up,        Waived, Delays,   "skip-gate-catching-up"),
     Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away"),
@@ -64,11 +64,11 @@ const BEFORE_DELETE: &[Gate] = &[
     Gate(comeback::disks,            Waived, Delays,   "skip-gate-disks-at-delete"),
     Gate(comeback::cannot_start,     Waived, Delays,   "skip-gate-cannot-start-at-delete"),
     Gate(comeback::room,             Waived, CallsOff, "skip-gate-room-at-delete"),
-    Gate(views::guest,               Waived, Delays,   "skip-gate-guest-view-at-delete"),
-    Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member-at-delete"),
+    Gate(views::guest,               Waived, Delays,   "skip-gate-guest-view"),
+    Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
     Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views-at-delete"),
-    Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock-at-delete"),
-    Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away-at-delete"),
+    Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock"),
+    Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away"),
     Gate(budget::slots,              Waived, Delays,   "skip-gate-budget-at-delete"),
     Gate(quorum::majority,           Waived, Delays,   "skip-gate-quorum-at-delete"),
     Gate(stall::tenants_doing,       Waived, Delays,   "skip-gate-stall-at-delete"),
@@ -100,7 +100,9 @@ pub(super) fn first_shut(gates: &[Gate], candidate: &mut Candidate) -> Option<(W
     gates
         .iter()
         .find_map(|&Gate(check, force, effect, fault_point)| {
-            if (forced && force == Waived) || fault!(fault_point) {
+            // A gate's plain name skips it in both lists.
+            let skipped = fault!(fault_point) || fault!(fault_point.trim_end_matches("-at-delete"));
+            if (forced && force == Waived) || skipped {
                 return None;
             }
             Some((check(candidate)?, effect))

@@ -1,5 +1,7 @@
 //! The guest's etcd keeps its majority (invariant 7), and survives the VM's absence (invariant 4).
 
+use decant_guards::fault;
+
 use super::Candidate;
 use crate::{
     evacuation::{
@@ -29,6 +31,9 @@ pub(super) fn last_member(it: &mut Candidate) -> Option<Wait> {
 
 /// Why the member would not come back as it was.
 fn harm(it: &Candidate) -> Option<String> {
+    if fault!("skip-gate-last-member") {
+        return None;
+    }
     if it.cx.method(it.vm) == Method::Replace {
         return Some("its Machine would be replaced".to_owned());
     }

@@ -150,6 +150,8 @@ impl Deleting {
         let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
         if self.is_held() || shut.is_some() {
             self.takedown.stop_window();
+            // A Machine that was made while the VM still ran is in another's place.
+            self.takedown.machine = machine_of(cx).or(self.takedown.machine.take());
         }
         let since = self.held_since.unwrap_or(cx.now());
         self.held_since = shut.is_some().then_some(since);

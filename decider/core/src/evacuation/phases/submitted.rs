@@ -90,7 +90,7 @@ impl Submitted {
                 return waiting::fall_back(facts, cx, FallbackCause::MigrationRefused, message);
             }
         }
-        if self.stands_in_line(cx, own) {
+        if self.stands_in_line(cx, it, own) {
             return Next::Stay(Wait::BehindOthers(name));
         }
         let timeout = (
@@ -117,9 +117,9 @@ impl Submitted {
 
     /// KubeVirt's own evacuations have a priority that nobody else may set, and overtake ours. The
     /// window starts afresh once ours could have a slot.
-    fn stands_in_line(&mut self, cx: &Context, own: Option<&Migration>) -> bool {
-        let behind = own
-            .is_none_or(|own| own.is_unfinished() && !own.has_target && own.held_up.is_none())
+    fn stands_in_line(&mut self, cx: &Context, it: Running, own: Option<&Migration>) -> bool {
+        let behind = own.is_none_or(|own| own.is_unfinished() && own.held_up.is_none())
+            && !it.vm.unfinished_migrations().any(|it| it.has_target)
             && cx
                 .peers
                 .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.clock)
