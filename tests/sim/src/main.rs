@@ -29,7 +29,11 @@ use std::{
 
 use clap::{Parser, builder::PossibleValuesParser};
 
-use crate::{check::Rule, fault_points::FAULT_POINTS, sim::Setup};
+use crate::{
+    check::Rule,
+    fault_points::{FAULT_POINTS, FaultPoint},
+    sim::Setup,
+};
 
 /// Runs the decider's core through random faults, and checks its invariants after each step.
 #[derive(Parser)]
@@ -46,6 +50,9 @@ struct Args {
     /// Break the product at this fault point, among the faults that bring it out.
     #[arg(long, value_parser = PossibleValuesParser::new(FAULT_POINTS.iter().map(|it| it.name)))]
     inject: Option<String>,
+    /// Break the product at each fault point in turn, and print the first seed that shows it.
+    #[arg(long, conflicts_with_all = ["from", "inject", "only", "seed"])]
+    fault_points: bool,
     /// Run this seed alone, and print its trace.
     #[arg(long, conflicts_with_all = ["runs", "from"])]
     seed: Option<u64>,
@@ -58,10 +65,10 @@ fn main() -> ExitCode {
         .find(|it| Some(it.name) == args.inject.as_deref());
     let setup = Setup {
         trace: args.seed.is_some(),
-        inject: point.map(|it| it.name),
-        faults: point.map_or(&[], |it| it.faults),
         rules: &args.only,
+        ..point.map(FaultPoint::setup).unwrap_or_default()
     };
+    let seeds = args.from..args.from.saturating_add(args.runs);
     let (text, passed) = match args.seed {
         Some(seed) => {
             let run = sim::run(seed, setup);
@@ -70,9 +77,23 @@ fn main() -> ExitCode {
             let text = format!("{}\n{verdict}", run.trace.join("\n"));
             (text, run.violation.is_none())
         }
+        None if args.fault_points => {
+            let mut passed = true;
+            for point in FAULT_POINTS {
+                let caught = point.catch(args.runs);
+                passed &= caught.is_some();
+                let caught = caught.map(|(seed, violation)| format!("--seed {seed}: {violation}"));
+                let _ = writeln!(
+                    stdout(),
+                    "--inject {} {}",
+                    point.name,
+                    caught.unwrap_or("is NOT CAUGHT".to_owned())
+                );
+            }
+            return ExitCode::from(u8::from(!passed));
+        }
         None => {
             let started = Instant::now();
-            let seeds = args.from..args.from.saturating_add(args.runs);
             let summary = soak::soak(seeds, setup);
             let text = format!("{summary}\nIt took {:.0?}.", started.elapsed());
             (text, summary.passed())

@@ -46,8 +46,8 @@ pub struct Setup<'a> {
     pub trace: bool,
     /// The fault point to switch on in the product.
     pub inject: Option<&'static str>,
-    /// The kinds of fault to draw from. Empty for any.
-    pub faults: &'a [Fault],
+    /// The only kinds of fault to draw from.
+    pub faults: Option<&'a [Fault]>,
     /// The rules to check. Empty for all.
     pub rules: &'a [Rule],
 }
@@ -99,7 +99,7 @@ pub fn run(seed: u64, setup: Setup) -> Run {
 
 impl Sim {
     fn new(mut agenda: Agenda, setup: Setup) -> Self {
-        let faultless = setup.faults.is_empty() && agenda.percent(10);
+        let faultless = setup.faults.is_none() && agenda.percent(10);
         let mut world = World::random(&mut agenda, faultless);
         for guest in &world.guests {
             emit!(agenda, "{} has {:?}", guest.id, guest.terms);
@@ -199,6 +199,7 @@ impl Sim {
         self.publish();
         while let Some(time) = self.agenda.next_time()
             && time - self.agenda.now < quiet
+            && !self.asks_for_room_in_vain()
         {
             self.check_if_calm(time - 1);
             self.checker.verdict()?;
@@ -214,6 +215,9 @@ impl Sim {
     /// The same, and then has the checker look at what is left.
     fn rest(&mut self, quiet: Ms) -> Result<(), Violation> {
         self.run_until_quiet(quiet)?;
+        if self.asks_for_room_in_vain() {
+            return Ok(());
+        }
         self.agenda.now += HOUR;
         self.check_if_calm(self.agenda.now);
         let served = self
@@ -223,6 +227,24 @@ impl Sim {
         let served: Vec<_> = served.collect();
         self.checker.at_rest(&self.world, &self.store, &served);
         self.checker.verdict()
+    }
+
+    /// Where room is unchecked, only a new VMIM can ask for it, and that goes on until there is some.
+    fn asks_for_room_in_vain(&self) -> bool {
+        let world = &self.world;
+        let mut records = self
+            .store
+            .records()
+            .filter(|it| it.status.attempts.ended > 30);
+        records.any(|record| {
+            let vm = world.find_vm(&record.spec.vm()).map(|vm| &world.vms[vm]);
+            let asks =
+                record.is_active() && record.status.attempts.lacked_room && record.status.alert;
+            asks && vm.is_some_and(|vm| {
+                vm.host().is_some_and(|host| world.hosts[host].cordoned)
+                    && !world.places(&[]).fit(world, vm)
+            })
+        })
     }
 
     fn step(&mut self) {

@@ -36,18 +36,7 @@ fn a_seed_replays_exactly_whether_or_not_it_is_traced() {
 
 #[test]
 fn the_checker_catches_every_fault_point() {
-    let missed = FAULT_POINTS.iter().filter(|point| {
-        let sound = Setup {
-            faults: point.faults,
-            ..Setup::default()
-        };
-        let broken = Setup {
-            inject: Some(point.name),
-            ..sound
-        };
-        let breaks = |seed, setup| run(seed, setup).violation.is_some();
-        !(0..10_000).any(|seed| breaks(seed, broken) && !breaks(seed, sound))
-    });
+    let missed = FAULT_POINTS.iter().filter(|it| it.catch(10_000).is_none());
     let missed: Vec<_> = missed.map(|point| point.name).collect();
     assert!(missed.is_empty(), "not caught: {missed:?}");
 }
@@ -58,14 +47,21 @@ fn fault_points_under(path: &Path) -> BTreeSet<String> {
         return (entries.flat_map(|entry| fault_points_under(&entry.unwrap().path()))).collect();
     }
     let text = fs::read_to_string(path).unwrap();
-    let names = text.split("fault!(\"").skip(1);
-    let names = names.filter_map(|rest| rest.split('"').next());
-    names.map(str::to_owned).collect()
+    let quoted = |rest: &str| rest.split('"').next().unwrap_or_default().to_owned();
+    let gates = text
+        .split("\"skip-gate-")
+        .skip(1)
+        .map(|it| format!("skip-gate-{}", quoted(it)));
+    text.split("fault!(\"")
+        .skip(1)
+        .map(quoted)
+        .chain(gates)
+        .collect()
 }
 
 #[test]
 fn every_fault_point_of_the_product_is_listed() {
-    let folders = ["guards/src"].map(|it| Path::new(ROOT).join(it));
+    let folders = ["guards/src", "decider/core/src"].map(|it| Path::new(ROOT).join(it));
     let found: BTreeSet<_> = folders
         .iter()
         .flat_map(|it| fault_points_under(it))

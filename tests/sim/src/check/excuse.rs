@@ -55,6 +55,14 @@ pub enum Excuse {
     OrderOfMarks,
     /// A plan does not count on the one migration that a detached volume makes possible.
     SparedByDrain,
+    /// The VM became able to migrate only after its delete was stored, which is not reopened.
+    DeleteDecided,
+    /// A migration was still being aborted when the drain ended. The last try does not wait for it.
+    AbortOutlastsDrain,
+    /// A pool does not say whose place a new Machine takes, so any that was made since the delete counts.
+    SuccessorsAlike,
+    /// A plan expects no node of the successor of a VM whose own node cannot be found.
+    SuccessorUnknown,
 }
 
 #[derive(Default)]

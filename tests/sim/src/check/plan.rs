@@ -6,7 +6,7 @@ use decant_core::{
 };
 
 use super::{Checker, Excuse, Verdict, require};
-use crate::world::World;
+use crate::world::{Naming, World};
 
 impl Checker {
     pub fn planned(&mut self, world: &World, plan: &[Planned]) {
@@ -40,10 +40,19 @@ impl Checker {
         } else {
             PlannedAction::Blocked
         };
-        let spared = vm.migratable
-            && action != PlannedAction::Blocked
-            && happened == PlannedAction::Migrate
-            && self.facts.vms[index].had_hotplug;
+        let mut vms = world.vms.iter().zip(&self.facts.vms);
+        let spared = happened != PlannedAction::Blocked
+            && vms.any(|(it, facts)| {
+                it.guest == vm.guest
+                    && facts.had_hotplug
+                    && !it.hotplug
+                    && facts.stopped_by.is_none()
+            });
+        let mut replaced = world
+            .vms
+            .iter()
+            .filter(|it| it.guest == vm.guest && it.removed);
+        let unmatched = replaced.any(|it| matches!(it.naming, Naming::Nothing | Naming::Twice));
         let mut peers = (0..world.vms.len()).filter(|&it| world.vms[it].guest == vm.guest);
         let keeps_slot = |vm: usize| {
             self.facts.vms[vm].stop.is_some()
@@ -59,7 +68,11 @@ impl Checker {
             Plan,
             happened == action
                 || self.excuses.allow(Excuse::OrderOfMarks, races || contested)
-                || self.excuses.allow(Excuse::SparedByDrain, spared),
+                || self.excuses.allow(Excuse::SparedByDrain, spared)
+                || self.excuses.allow(
+                    Excuse::SuccessorUnknown,
+                    unmatched && action == PlannedAction::Blocked
+                ),
             "{id} was planned as {action:?}, and came to {happened:?}"
         );
         Ok(())

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     store::{Object, Store},
-    world::{Node, Stage, Vm, World},
+    world::{Naming, Node, Run, Stage, Vm, World},
 };
 
 /// `old` has expired, and its name is used again before the store has deleted it.
@@ -37,6 +37,7 @@ impl Checker {
         {
             self.facts.write_off(id);
         }
+        self.note(self.check_successor(new));
         let Some(old) = old.filter(|old| !is_namesake(&old.record, new)) else {
             return;
         };
@@ -67,6 +68,35 @@ impl Checker {
         if verdict.is_err() && !self.excuse_tampering(id) {
             self.note(verdict);
         }
+    }
+
+    fn check_successor(&self, record: &Record) -> Verdict {
+        let successor = |it: &Record| {
+            Some((
+                it.spec.guest.clone(),
+                it.status
+                    .restart
+                    .as_ref()?
+                    .replacement
+                    .as_ref()?
+                    .by
+                    .clone()?,
+            ))
+        };
+        let Some(own) = successor(record) else {
+            return Ok(());
+        };
+        let others = self.pasts.iter().filter(|(id, _)| **id != record.id);
+        let mut latest = others.filter_map(|(_, past)| past.versions.last());
+        let rival = latest.find(|it| successor(it).as_ref() == Some(&own));
+        let shares = rival.is_some_and(|it| !self.excuse_tampering(&it.id));
+        require!(
+            Budget,
+            !shares || self.excuse_tampering(&record.id),
+            "{} takes another's successor for its own",
+            record.id
+        );
+        Ok(())
     }
 
     pub fn deleting_vmi(&mut self, world: &World, vm: usize, evacuation: &EvacuationId) {
@@ -191,6 +221,19 @@ impl Checker {
                 vmim.name
             );
         }
+        let forced = |it: &Record| it.status.is_forced();
+        let deleting = vm.machine.iter().any(|it| it.deleting) && vm.is_up();
+        require!(
+            Replacement,
+            !deleting
+                || !active.clone().any(forced)
+                || self.excuses.allow(Excuse::Observed, observed)
+                || self.excuses.allow(
+                    Excuse::OutOfReach,
+                    !terms.admits(&world.guests[vm.guest].id, id)
+                ),
+            "{id} is forced, and Cluster API keeps it on its host"
+        );
         let shielded = vm
             .machine
             .iter()
@@ -247,14 +290,19 @@ impl Checker {
             return stuck.then_some(OrderKind::Cancel);
         }
         let mut seat = world.in_seat(vm.seat).map(|vm| &world.vms[vm]);
-        let wanted = world.wants_seat(vm.seat) || (vm.removed && vm.machine_id.is_none());
+        let wanted = world.wants_seat(vm.seat)
+            || ((vm.removed || vm.run == Run::Bare) && vm.machine_id.is_none());
         let down_for_good = wanted && !seat.any(|it| it.is_up() && it.labelled);
         // After a scale-down only a whole pool ends the wait.
         let mut pool = world
             .vms
             .iter()
-            .filter(|it| it.guest == vm.guest && it.machine.is_some());
-        let never_whole = vm.removed && pool.any(|it| !it.is_up() || !it.labelled);
+            .enumerate()
+            .filter(|(_, it)| it.guest == vm.guest && it.machine.is_some());
+        let never_whole = vm.removed
+            && pool.any(|(index, it)| {
+                !world.works(index) || !it.labelled || it.naming == Naming::Nothing
+            });
         let hopeless = self
             .excuses
             .allow(Excuse::NodeNeverReturns, down_for_good || never_whole)

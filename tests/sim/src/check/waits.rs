@@ -182,14 +182,25 @@ impl<'a> Case<'a> {
             Reason::NoVm => self.owner() == Some(Owner::None),
             Reason::VmStopping => self.owner() == Some(Owner::Stopping) || self.machine_is_going(),
             Reason::DisksMissing => self.disks_missing() == Some(true),
-            Reason::DeleteRefused => self.vm_outcome() == Some(Outcome::Refused),
+            Reason::DeleteRefused => {
+                let for_room = self.lacks_room() && !self.is_pinned() && !self.is_forced();
+                self.vm_outcome() == Some(Outcome::Refused) && !for_room
+            }
             Reason::AwaitingHost => status.pinned && self.host_cordoned() == Some(true),
             Reason::DrainTimeout => self.has_passed(status.deadline()),
-            Reason::Overdue => self.has_passed(status.deadline()),
+            Reason::Overdue => {
+                let unplaced = self
+                    .new_vmi()
+                    .is_some_and(|vmi| vmi.unschedulable.is_some());
+                let restarts = self.owner() == Some(Owner::Active)
+                    && status.restart.iter().all(|it| it.replacement.is_none());
+                self.has_passed(status.deadline())
+                    && !(unplaced && restarts && !self.machine_is_going())
+            }
             Reason::Budget | Reason::Held | Reason::Deadlock => true,
             Reason::Quorum | Reason::LastMember => self.is_member(),
             Reason::NoRoom => {
-                self.lacks_room()
+                (self.lacks_room() && !self.is_pinned())
                     || status.attempts.lacked_room
                     || self
                         .new_vmi()
@@ -237,7 +248,7 @@ impl<'a> Case<'a> {
     }
 }
 
-fn is_held(record: &Record) -> bool {
+pub fn is_held(record: &Record) -> bool {
     record.status.phase == Phase::Restarting
         && (record.status.restart.iter()).any(|restart| restart.catching_up)
 }

@@ -9,10 +9,11 @@ use decant_core::{
 };
 use jiff::Timestamp;
 
-use super::{Case, Excuse, Verdict, require};
+use super::{Case, Excuse, Verdict, require, waits::is_held};
 use crate::{
     agenda::{MINUTE, Ms, SECOND, ms, span},
     decider::MOST_SKEW,
+    terms::INFRAS,
     world::{Naming, World},
 };
 
@@ -79,6 +80,8 @@ impl Case<'_> {
             Phase::Draining => {
                 self.check_tenants_time()?;
                 self.check_breaker(beside)?;
+                self.check_second_look(before)?;
+                self.check_catching_up(beside)?;
                 self.check_taking_down()?;
             }
             Phase::Restarting => {
@@ -289,6 +292,26 @@ impl Case<'_> {
             self.owner() == Some(Owner::Active) && self.disks_missing() == Some(false),
             "nothing is known to bring the VM of {id} back"
         );
+        let preflight = self.vm().and_then(|vm| vm.preflight.as_ref());
+        let stopping = self.machine().is_some_and(|it| it.deleting);
+        require!(
+            Delete,
+            !stopping && preflight.is_none_or(|it| it.cannot_start.is_none()),
+            "the VM of {id} would not start again"
+        );
+        require!(
+            Delete,
+            !self.lacks_room() || self.is_pinned(),
+            "{id} goes on without room"
+        );
+        let reachable = &INFRAS[..=usize::from(self.terms.grants_edge)];
+        let mut views = reachable.iter().map(|it| self.known.infra(&(*it).into()));
+        let awaited = views.any(|it| !it.synced && self.known.within_grace(it.since, self.now));
+        require!(
+            PartialView,
+            !awaited,
+            "{id} does not wait for an infra cluster"
+        );
         require!(Restraint, !self.is_paused(), "{id} acts during a pause");
         require!(
             Restraint,
@@ -330,6 +353,63 @@ impl Case<'_> {
         let stopped = open && failed(&self.record) && !self.is_forced();
         require!(Restraint, !stopped, "{id} drains while the breaker is open");
         Ok(())
+    }
+
+    /// A failure of long ago is no reason to drain today.
+    fn check_second_look(&self, before: Option<&Status>) -> Verdict {
+        let (id, status) = (&self.record.id, &self.record.status);
+        let mut fallback = before.iter().flat_map(|it| &it.fallback);
+        let stale = fallback.any(|it| {
+            it.cause.is_failed_migration() && self.has_passed(Some(it.at + span(MINUTE)))
+        });
+        let idle = self
+            .vm()
+            .is_some_and(|vm| vm.unfinished_migrations().next().is_none());
+        let able = self
+            .vmi()
+            .is_some_and(|vmi| vmi.not_migratable.is_none() && vmi.is_live() && !vmi.migrating);
+        let due = stale && idle && able && !self.is_pinned() && !self.is_forced();
+        require!(
+            MigrateFirst,
+            !due || status.attempts.second_looks > 0,
+            "{id} drains without looking again"
+        );
+        Ok(())
+    }
+
+    /// `beside` may hold several versions of one record.
+    fn check_catching_up(&self, beside: &[&Record]) -> Verdict {
+        let id = &self.record.id;
+        let holders = self.holders(beside.iter().copied());
+        let held = holders.iter().any(|holder| {
+            beside.iter().all(|it| it.id != holder.id || is_held(it)) && self.still_holds(holder)
+        });
+        require!(
+            Restraint,
+            !held || self.is_forced(),
+            "{id} ignores the hold on a restarted node"
+        );
+        Ok(())
+    }
+
+    fn still_holds(&self, holder: &Record) -> bool {
+        let node = holder
+            .status
+            .node
+            .as_ref()
+            .and_then(|node| self.nodes()?.get(&node.name));
+        let ends = holder
+            .status
+            .held_since
+            .map(|it| it + span(self.terms.max_hold));
+        let up = self
+            .known
+            .vms
+            .get(&holder.spec.vm())
+            .is_some_and(|vm| vm.is_up());
+        up && node.is_some_and(|it| it.held && it.ready)
+            && ends > Some(self.now)
+            && holder.status.reason == Reason::Held
     }
 
     fn check_tenants_time(&self) -> Verdict {

@@ -65,6 +65,7 @@ impl Sim {
         it.rejoins = true;
         if it.address == Address::Changes {
             world.edit_vm(vm).address = Address::Kept;
+            world.register(vm, agenda);
         }
         let it = &world.vms[vm];
         if it.disks_missing || it.changing_volumes || it.etcd_dead {

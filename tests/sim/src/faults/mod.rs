@@ -72,13 +72,13 @@ pub struct Storm {
 }
 
 impl Storm {
-    /// Has the kinds of fault in `only`, or some of all if that is empty.
-    pub fn random(agenda: &mut Agenda, only: &[Fault]) -> Self {
+    /// Has the kinds of fault in `only`, or else some of all.
+    pub fn random(agenda: &mut Agenda, only: Option<&[Fault]>) -> Self {
         let share = agenda.pick(&[5, 15, 100]);
         let mut kinds = vec![Fault::HostDrained];
-        kinds.extend(only);
-        if only.is_empty() {
-            kinds.extend(Fault::ALL.iter().filter(|_| agenda.percent(share)));
+        match only {
+            Some(only) => kinds.extend(only),
+            None => kinds.extend(Fault::ALL.iter().filter(|_| agenda.percent(share))),
         }
         let until = agenda.pick(&[2 * MINUTE, 10 * MINUTE, 30 * MINUTE]);
         for _ in 0..agenda.rng.u8(..6) {

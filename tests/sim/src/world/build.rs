@@ -22,7 +22,7 @@ impl World {
             ..Self::default()
         };
         for (infra, name) in INFRAS.iter().enumerate().take(agenda.pick(&[1, 1, 1, 2])) {
-            let shows_hosts = agenda.percent(93);
+            let shows_hosts = agenda.percent(93) || faultless;
             world.infras.push(Infra {
                 name: name.into(),
                 limits: MigrationLimits {
@@ -53,7 +53,7 @@ impl World {
         for _ in 0..agenda.pick(&[0, 0, 0, 2, 4]) {
             world.add_neighbour(agenda);
         }
-        if world.infras.iter().all(|it| it.checks_room || !faultless) && agenda.percent(25) {
+        if agenda.percent(25) {
             for host in 0..world.hosts.len() {
                 world.hosts[host].capacity = world.load(host) + agenda.pick(&[0, 0, 1, 2]);
             }
@@ -125,7 +125,11 @@ impl World {
                 neighbour: false,
                 seat: self.vms.len(),
                 retired: false,
-                control_plane: etcd && !etcd_only,
+                control_plane: if etcd_only {
+                    !etcd && members == 3 && !capk
+                } else {
+                    etcd
+                },
                 etcd,
                 etcd_dead: false,
                 address,

@@ -51,14 +51,14 @@ impl World {
         }
     }
 
-    /// The VM's kubelet writes the truth into its Node. The VMI's UID serves as boot ID and address.
+    /// The VM's kubelet writes the truth into its Node. The VMI's UID serves as boot ID.
     pub fn register(&mut self, vm: usize, agenda: &mut Agenda) {
         let it = &self.vms[vm];
         let (Some(name), Some(vmi), true) = (it.node.clone(), it.live(), it.is_up()) else {
             return;
         };
         let (guest, control_plane, boot) = (it.guest, it.control_plane, vmi.uid.to_string());
-        let etcd = it.etcd;
+        let (etcd, address) = (it.etcd, it.address_of(vmi));
         let (provider, hostname) = match it.naming {
             Naming::ProviderId | Naming::Twice => (format!("kubevirt://{}", it.id), String::new()),
             Naming::Hostname => (String::new(), it.hostname()),
@@ -71,7 +71,7 @@ impl World {
             shown.ready = true;
             shown.control_plane = control_plane;
             shown.etcd = etcd && !control_plane;
-            (shown.addresses, shown.boot_id) = (vec![boot.clone()], boot);
+            (shown.addresses, shown.boot_id) = (vec![address], boot);
         });
     }
 

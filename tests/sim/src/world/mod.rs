@@ -317,6 +317,13 @@ impl Vm {
         self.migratable && !self.hotplug
     }
 
+    pub fn address_of(&self, vmi: &Vmi) -> String {
+        match self.address {
+            Address::Kept | Address::Uncertain => self.id.to_string(),
+            Address::Changes => vmi.uid.to_string(),
+        }
+    }
+
     pub fn host(&self) -> Option<usize> {
         self.vmi.as_ref()?.host
     }

@@ -170,7 +170,7 @@ fn see(world: &World, index: usize) -> Option<Seen> {
             migration_timeout_seconds: (vm.migration_timeout / SECOND).unsigned_abs(),
             hotplug_blocks_migration: vm.migratable && !vm.is_migratable(),
             unschedulable: because(vmi.unschedulable),
-            addresses: vmi.host.iter().map(|_| vmi.uid.to_string()).collect(),
+            addresses: vmi.host.iter().map(|_| vm.address_of(vmi)).collect(),
         }),
         migrations: Vec::new(),
         preflight: (vm.vmi.as_ref().and_then(|vmi| vmi.mark))

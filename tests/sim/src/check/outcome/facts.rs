@@ -214,9 +214,9 @@ impl Facts {
     pub fn stopped(&mut self, world: &World, vm: usize, method: Method, stop: Stop) {
         self.vms[vm].stopped_by = Some(method);
         let seat = &mut self.vms[world.vms[vm].seat].stop;
-        if stop.counts || seat.is_none() {
-            *seat = Some(stop);
-        }
+        // A later evacuation takes over the slot of an earlier one.
+        let counts = stop.counts || seat.as_ref().is_some_and(|it| it.counts);
+        *seat = Some(Stop { counts, ..stop });
     }
 
     /// Decant no longer answers for what this evacuation has taken down.
@@ -232,7 +232,9 @@ impl VmFacts {
     fn observe_seat(&mut self, world: &World, seat: usize, now: Ms) {
         let (vms, wanted) = (world.in_seat(seat), world.wants_seat(seat));
         let stays = |vm: usize| world.vms[vm].machine.iter().all(|it| !it.deleting);
+        let disowned = world.vms[seat].machine_id.is_none() && !world.vms[seat].is_wanted();
         if !wanted
+            || disowned
             || vms
                 .clone()
                 .any(|vm| world.works(vm) && stays(vm) && !world.vms[vm].etcd_dead)

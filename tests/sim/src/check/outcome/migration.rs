@@ -38,6 +38,8 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
+    /// It had not ended when the node's last pod left.
+    outlasted_drain: bool,
 }
 
 impl Tries {
@@ -66,19 +68,20 @@ impl Tries {
                 Stage::Moved | Stage::Succeeded | Stage::Failed => {}
             }
         }
+        let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {
                 Some(position) => position,
                 None if vmim.is_finished() => continue,
                 None => {
-                    let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
                     self.tries.push(Try::new(vmim.id(), drained));
                     self.tries.len() - 1
                 }
             };
             let it = &mut self.tries[position];
             it.stage = vmim.stage;
+            it.outlasted_drain |= drained && !vmim.is_finished();
             it.in_line =
                 vmim.stage == Stage::Pending && !vmim.held_up && world.slots_are_full(host);
             it.failed = vmim.stage == Stage::Failed && !vmim.withdrawn;
@@ -101,6 +104,7 @@ impl Try {
             failed: false,
             lacked_room: false,
             after_drain,
+            outlasted_drain: false,
         }
     }
 }
@@ -110,10 +114,9 @@ impl Deed<'_> {
         let (vm, facts) = (&self.world.vms[self.vm], &self.checker.facts.vms[self.vm]);
         let (id, terms) = (&vm.id, &self.checker.facts.guests[vm.guest].terms);
         let tries = &facts.tries;
-        if !facts.migratable.has_held_since(self.known)
-            || !facts.room.has_held_since(self.known)
-            || tries.given_up
-        {
+        let could_since =
+            |time| facts.migratable.has_held_since(time) && facts.room.has_held_since(time);
+        if !could_since(self.known) || tries.given_up {
             return Ok(());
         }
         let windows = terms
@@ -126,17 +129,27 @@ impl Deed<'_> {
         let had_its_window = |it: &Try| {
             !it.failed && (it.ran >= window - SLACK || it.waited >= terms.submission - SLACK)
         };
-        let last_try = |it: &Try| it.after_drain && it.failed && tries.hindered;
+        let last_try = |it: &Try| {
+            it.after_drain && it.failed && (tries.hindered || telling.clone().count() == 1)
+        };
         let tried = telling.clone().any(|it| had_its_window(it) || last_try(it))
             || telling.clone().filter(|it| it.failed).count() >= terms.attempts;
-        let stalled = telling
-            .clone()
-            .any(|it| it.stood_in_line >= terms.stall.min(window));
+        let stalled = self.has_stalled()
+            && telling
+                .clone()
+                .any(|it| it.stood_in_line + it.waited >= terms.submission - SLACK);
         let taken_over = self
             .checker
             .versions(self.evacuation)
             .any(|it| it.status.taken_over);
-        let excused = || self.excuse(Excuse::TakenOver, taken_over) || self.window_may_be_short();
+        let excused = || {
+            self.excuse(Excuse::TakenOver, taken_over)
+                || self.window_may_be_short()
+                || self.excuse(
+                    Excuse::DeleteDecided,
+                    !could_since(self.delete_decided_at() - self.checker.view_delay()),
+                )
+        };
         require!(
             CouldMigrate,
             tried || excused() || self.excuse(Excuse::LineStalled, stalled),
@@ -150,7 +163,11 @@ impl Deed<'_> {
             !(tries.hindered && drained)
                 || unhindered
                 || excused()
-                || telling.clone().any(|it| it.ran < window - SLACK),
+                || telling.clone().any(|it| it.ran < window - SLACK)
+                || self.excuse(
+                    Excuse::AbortOutlastsDrain,
+                    telling.clone().any(|it| it.outlasted_drain)
+                ),
             "{id} is stopped without a try after its drain"
         );
         Ok(())

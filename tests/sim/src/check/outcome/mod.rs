@@ -7,7 +7,7 @@ mod facts;
 mod migration;
 mod serving;
 
-use decant_core::{EvacuationId, NodeName, record::Phase};
+use decant_core::{EvacuationId, NodeName, machine::Remediation, record::Phase};
 
 pub use self::facts::Facts;
 use self::facts::Stop;
@@ -100,6 +100,7 @@ impl Checker {
                 deed.check_quorum(method),
                 deed.check_comes_back(method),
                 deed.check_budget(Some(method)),
+                deed.check_remediation(method, drained_for),
                 deed.check_migration(),
                 deed.check_drain(drained_for),
             ]
@@ -124,7 +125,9 @@ impl Checker {
         let check = || {
             require!(
                 Cordons,
-                !deleting || self.excuses.allow(Excuse::OutOfReach, !reachable),
+                !deleting
+                    || world.vms[vm].removed
+                    || self.excuses.allow(Excuse::OutOfReach, !reachable),
                 "node {name} is uncordoned while Cluster API deletes its Machine"
             );
             Ok(())
@@ -153,7 +156,22 @@ impl Checker {
     fn counted_stop(&self, world: &World, seat: usize) -> bool {
         self.facts.vms[seat].stop.as_ref().is_some_and(|stop| {
             let mut vms = world.in_seat(seat);
+            let latest = self.versions(&stop.evacuation).next_back();
+            let successor = latest.and_then(|it| {
+                let restart = it.status.restart.as_ref()?;
+                restart
+                    .replacement
+                    .as_ref()
+                    .or(restart.machine.as_ref())?
+                    .by
+                    .as_deref()
+            });
+            let in_another_seat = world
+                .vms
+                .iter()
+                .any(|it| Some(&*it.id.name) == successor && it.seat != seat);
             stop.counts
+                && !self.excuses.allow(Excuse::SuccessorsAlike, in_another_seat)
                 && !self.excuse_lost_record(&stop.evacuation)
                 && !self.excuse_lease()
                 && !self
@@ -188,6 +206,31 @@ impl Deed<'_> {
         let mut versions = self.checker.versions(self.evacuation);
         let first = versions.find(|it| it.status.phase.holds_slot());
         first.map_or(self.now, |it| ms(it.status.phase_since) - MOST_SKEW)
+    }
+
+    fn delete_decided_at(&self) -> Ms {
+        let mut versions = self.checker.versions(self.evacuation);
+        let last = versions.rfind(|it| it.status.phase == Phase::Restarting);
+        last.map_or(self.now, |it| ms(it.status.phase_since) + MOST_SKEW)
+            .min(self.now)
+    }
+
+    /// A health check would take the restart for a fault, and replace the Machine.
+    fn check_remediation(&self, method: Method, drained_for: Option<Ms>) -> Verdict {
+        let vm = &self.world.vms[self.vm];
+        let exposed = method == Method::DeleteVmi
+            && vm
+                .machine
+                .iter()
+                .any(|it| it.remediation == Remediation::Allowed && !it.deleting);
+        let had_time = drained_for > Some(2 * MACHINE_DELAY) && self.checker.outages == 0;
+        require!(
+            ComesBack,
+            !(exposed && had_time) || self.window_may_be_short(),
+            "{} is restarted under a health check",
+            vm.id
+        );
+        Ok(())
     }
 
     fn check_comes_back(&self, method: Method) -> Verdict {

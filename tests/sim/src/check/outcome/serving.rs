@@ -50,7 +50,7 @@ impl Deed<'_> {
     }
 
     /// The evacuation has waited for as long as a tenant may keep it waiting.
-    fn has_stalled(&self) -> bool {
+    pub(super) fn has_stalled(&self) -> bool {
         let guest = &self.checker.facts.guests[self.world.vms[self.vm].guest];
         let first = self.checker.versions(self.evacuation).next();
         first.is_some_and(|it| ms(it.status.started_at) + guest.terms.stall <= self.now + MOST_SKEW)
@@ -90,8 +90,15 @@ impl Deed<'_> {
                 .filter_map(|vm| world.node_of(vm));
             nodes.any(|node| node.shown.cordon.is_some())
         };
+        // A new Machine and its VM come by different watches.
+        let is_new = |seat: usize| {
+            let mut machines = world.in_seat(seat).flat_map(|vm| &world.vms[vm].machine);
+            machines.any(|it| it.created > self.known)
+        };
         let others = others.into_iter().filter(|&seat| {
-            checker.facts.vms[seat].seat_down.has_held_since(self.known) && !drained(seat)
+            checker.facts.vms[seat].seat_down.has_held_since(self.known)
+                && !drained(seat)
+                && !is_new(seat)
         });
         let (ours, others) = (ours.len(), others.count());
         let (id, budget) = (&vm.id, checker.facts.guests[vm.guest].budget());
@@ -151,8 +158,7 @@ impl Deed<'_> {
             });
             !vm.control_plane
                 && (self.excuse(Excuse::FalseNodes, guest.forged || hidden)
-                    || self.excuse(Excuse::GuestUnseen, self.guest_was_unseen())
-                    || self.excuse(Excuse::BudgetStalled, ours == 0 && self.has_stalled()))
+                    || self.excuse(Excuse::GuestUnseen, self.guest_was_unseen()))
         };
         let out_of_reach = || {
             let mut vms = others.clone().flat_map(|seat| world.in_seat(seat));
