@@ -34,7 +34,7 @@ pub(super) struct Lines {
     /// took down fill the budget, and which hosts have a pinned holder.
     shared: OrdMap<GuestId, (bool, BTreeSet<HostId>)>,
     /// What the holders must learn of, while a gate before their deletes could be shut: how many
-    /// nodes others and we have taken down, size and limit, and how many hosts have a pinned holder.
+    /// nodes others and we have taken down, size and limit, and how many holders are pinned.
     strain: OrdMap<GuestId, [usize; 5]>,
 }
 
@@ -119,7 +119,10 @@ impl Core {
                     it.taken_down.vms.len(),
                     it.size,
                     it.limit,
-                    it.pinned_to.len(),
+                    it.holders
+                        .iter()
+                        .filter(|it| it.pinned_to.is_some())
+                        .count(),
                 ]
             });
         }

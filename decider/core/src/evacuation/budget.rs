@@ -110,11 +110,14 @@ impl DisruptionBudget {
             down = counts.down_nodes.len() - ours_down.len();
             absent_holders = held.vms.len() - ours.len();
             // A Node that no Machine stands behind does not make up for a Machine that is missing.
-            let unmade = guest
-                .replicas
-                .values()
-                .sum::<usize>()
-                .saturating_sub(guest.machines.len());
+            let is_counted =
+                |vm: &VmId| counts.wanted_vms.contains(vm) || guest.node_of(vm).is_some();
+            let going = counts
+                .deleting_machines
+                .iter()
+                .filter(|id| guest.vms_by_machine.get(*id).any(is_counted));
+            let made = counts.wanted_machines.len() + going.count();
+            let unmade = guest.replicas.values().sum::<usize>().saturating_sub(made);
             missing = counts.nodeless_vms.len() + unmade;
         } else {
             let ours_in =

@@ -215,3 +215,18 @@ fn a_failed_node_still_counts_at_anothers_delete_once_it_is_being_drained() {
         ["Draining/Budget", "Draining/Evicting"]
     );
 }
+
+#[test]
+fn whole_pools_end_the_wait_for_a_vm_whose_machine_had_gone_first() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2, "unfenced": "Act"}));
+    b.add("h", &WORKERS, stuck);
+    b.pool("workers", &WORKERS, |_| {});
+    b.mark(&["a"]);
+    b.tell(Input::Machine(machine_of("a"), None));
+    b.drained("a");
+    b.remove("a");
+    assert_eq!(b.shown("a"), "Restarting/AwaitingNode");
+    let guest = guest_of("a");
+    b.tell(Input::Pool(guest, "workers".to_owned(), Some(2)));
+    assert_eq!(b.state("a"), "Gone/VmRemoved");
+}

@@ -63,6 +63,8 @@ pub enum Excuse {
     SuccessorsAlike,
     /// A plan expects no node of the successor of a VM whose own node cannot be found.
     SuccessorUnknown,
+    /// A drained VM is not woken just to name another of the nodes that it waits for.
+    HolderNamedLate,
 }
 
 #[derive(Default)]

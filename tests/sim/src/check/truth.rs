@@ -221,7 +221,9 @@ impl Checker {
                 vmim.name
             );
         }
-        let forced = |it: &Record| it.status.is_forced();
+        let forced = |it: &Record| {
+            it.status.is_forced() && vm.vmi.iter().any(|vmi| vmi.uid == it.spec.vmi.uid)
+        };
         let deleting = vm.machine.iter().any(|it| it.deleting) && vm.is_up();
         require!(
             Replacement,
@@ -283,7 +285,7 @@ impl Checker {
     /// The order that an evacuation may still need once all is mended and every host is schedulable.
     pub fn remedy(&self, world: &World, record: &Record) -> Option<OrderKind> {
         let vm = &world.vms[world.find_vm(&record.spec.vm())?];
-        if precedes_delete(record.status.phase) {
+        if precedes_delete(record.status.phase) || record.status.delete_held {
             let stuck = self
                 .excuses
                 .allow(Excuse::HostNeverSeenCordoned, !record.status.host_cordoned);

@@ -150,6 +150,8 @@ impl Deleting {
         let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
         if self.is_held() || shut.is_some() {
             self.takedown.stop_window();
+        }
+        if self.is_held() && shut.is_none() {
             // A Machine that was made while the VM still ran is in another's place.
             self.takedown.machine = machine_of(cx).or(self.takedown.machine.take());
         }

@@ -263,7 +263,13 @@ fn is_made_up_for(nodes_before: u32, cx: &Context) -> bool {
     let budget = cx.budget(Interest::Any);
     let nodes = (budget.size - budget.others_down).saturating_sub(1);
     let was_no_node = nodes_before == 0 || !cx.granted;
+    // Its Machine had gone before the delete was decided, so the record names no pool.
+    let mut pools = cx.guest.replicas.iter();
+    let pools_are_whole = cx.spec.machine.is_some()
+        && pools.len() > 0
+        && pools.all(|(pool, replicas)| budget.serving_in(cx.guest, pool) >= *replicas);
     was_no_node
+        || pools_are_whole
         || cx.guest.members.is_empty()
         || (cx.sees_guest() && nodes >= nodes_before as usize)
 }

@@ -127,7 +127,7 @@ impl Submitted {
         let expired = self
             .deadline
             .is_some_and(|deadline| cx.clock.passed(deadline));
-        if (behind && expired) || (self.behind_others && !behind) {
+        if (behind && expired) || (self.behind_others && !behind && self.deadline.is_some()) {
             self.deadline = Some(cx.deadline(cx.rules.submission));
         }
         self.behind_others = behind && self.deadline.is_some();

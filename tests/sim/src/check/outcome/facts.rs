@@ -185,7 +185,10 @@ impl Facts {
             facts
                 .machine_deleting
                 .set(vm.machine.iter().any(|it| it.deleting), now);
-            facts.failed.set(!world.works(index), now);
+            facts.failed.set(
+                !world.works(index) || node.is_none_or(|it| !it.shown.ready),
+                now,
+            );
             facts.cordoned_by_others.set(
                 node.is_some_and(|it| it.shown.cordoned && it.shown.cordon.is_none()),
                 now,

@@ -38,6 +38,8 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
+    /// It was made under a cordon of Decant's.
+    cordoned: bool,
     /// It had not ended when the node's last pod left.
     outlasted_drain: bool,
 }
@@ -69,13 +71,16 @@ impl Tries {
             }
         }
         let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
+        let cordoned = world
+            .node_of(index)
+            .is_some_and(|node| node.shown.cordon.is_some());
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {
                 Some(position) => position,
                 None if vmim.is_finished() => continue,
                 None => {
-                    self.tries.push(Try::new(vmim.id(), drained));
+                    self.tries.push(Try::new(vmim.id(), drained, cordoned));
                     self.tries.len() - 1
                 }
             };
@@ -93,7 +98,7 @@ impl Tries {
 }
 
 impl Try {
-    fn new(id: VmimId, after_drain: bool) -> Self {
+    fn new(id: VmimId, after_drain: bool, cordoned: bool) -> Self {
         Self {
             id,
             stage: Stage::Pending,
@@ -104,6 +109,7 @@ impl Try {
             failed: false,
             lacked_room: false,
             after_drain,
+            cordoned,
             outlasted_drain: false,
         }
     }
@@ -130,7 +136,9 @@ impl Deed<'_> {
             !it.failed && (it.ran >= window - SLACK || it.waited >= terms.submission - SLACK)
         };
         let last_try = |it: &Try| {
-            it.after_drain && it.failed && (tries.hindered || telling.clone().count() == 1)
+            it.failed
+                && ((it.after_drain && tries.hindered)
+                    || (it.cordoned && telling.clone().count() == 1))
         };
         let tried = telling.clone().any(|it| had_its_window(it) || last_try(it))
             || telling.clone().filter(|it| it.failed).count() >= terms.attempts;
