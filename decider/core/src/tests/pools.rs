@@ -230,3 +230,18 @@ fn whole_pools_end_the_wait_for_a_vm_whose_machine_had_gone_first() {
     b.tell(Input::Pool(guest, "workers".to_owned(), Some(2)));
     assert_eq!(b.state("a"), "Gone/VmRemoved");
 }
+
+#[test]
+fn a_new_leader_leaves_remediation_off_until_it_sees_the_vm() {
+    let mut b = deleting("Restart");
+    b.machine("a", |it| it.remediation = Remediation::SkippedByUs);
+    b.new_vmi("a");
+    b.vmi("a", |vmi| (vmi.host, vmi.ready) = (None, false));
+    b.wait("1h");
+    assert_eq!(b.state("a"), "Restarting/Overdue");
+    let machine = b.core.fleet.machine(&machine_of("a")).cloned();
+    b.fail_over("1m");
+    b.tell(Input::Machine(machine_of("a"), machine));
+    b.tell(Input::MachinesSynced(true));
+    assert_eq!(machine_command(&b, "a"), None);
+}

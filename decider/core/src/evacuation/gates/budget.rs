@@ -31,15 +31,15 @@ pub(super) fn standing(it: &Candidate) -> Standing {
             .iter()
             .filter(is_earlier)
             .any(|holder| !it.vm.is_up() || node_is_deleted(holder));
+    // A cordon that an earlier evacuation has yet to lift is not someone else's.
+    let inherited = !it.at_delete && it.facts.inherited.cordon.is_some();
     match it.seen_node() {
         _ if covered => Standing::Down,
         None => Standing::Unseen,
         Some(node) if !node.ready || (node.cordoned && fault!("cordoned-is-down")) => {
             Standing::Down
         }
-        Some(node) if node.cordoned && !(it.at_delete && node.cordon.is_some()) => {
-            Standing::Cordoned
-        }
+        Some(node) if node.cordoned && (node.cordon.is_none() || inherited) => Standing::Cordoned,
         Some(_) => Standing::Serving,
     }
 }

@@ -271,7 +271,9 @@ impl Takedown {
     pub(super) fn desired(&self, facts: &Facts, cx: &Context) -> Desired {
         // A new Machine would find no host either, and the old one's disks would be gone.
         let vmi = cx.vm.and_then(|vm| vm.vmi.as_ref());
-        let unplaced = vmi.is_some_and(|it| it.host.is_none() || it.uid == cx.spec.vmi.uid);
+        // A new leader may hear of the Machine before it hears of the VM.
+        let unplaced = !cx.infra.synced
+            || vmi.is_some_and(|it| it.host.is_none() || it.uid == cx.spec.vmi.uid);
         Desired {
             node: desired::cordon(facts, cx).map(NodeIntent::Cordon),
             notice: desired::notice(facts, "It is being restarted now."),

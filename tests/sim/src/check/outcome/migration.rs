@@ -38,7 +38,7 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
-    /// It was made under a cordon of Decant's.
+    /// It was made under a cordon of Decant's, or with no Node to cordon.
     cordoned: bool,
     /// It had not ended when the node's last pod left.
     outlasted_drain: bool,
@@ -73,7 +73,7 @@ impl Tries {
         let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
         let cordoned = world
             .node_of(index)
-            .is_some_and(|node| node.shown.cordon.is_some());
+            .is_none_or(|node| node.shown.cordon.is_some());
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {

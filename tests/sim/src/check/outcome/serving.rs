@@ -156,8 +156,11 @@ impl Deed<'_> {
                 checker.facts.vms[vm].nodeless
                     || matches!(it.naming, Naming::Nothing | Naming::Twice)
             });
+            let no_vm = |seat: usize| world.in_seat(seat).all(|vm| world.vms[vm].removed);
+            let only_nodes = ours == 0 && others.clone().filter(is_down).all(no_vm);
             !vm.control_plane
-                && (self.excuse(Excuse::FalseNodes, guest.forged || hidden)
+                && (self.excuse(Excuse::BudgetStalled, only_nodes && self.has_stalled())
+                    || self.excuse(Excuse::FalseNodes, guest.forged || hidden)
                     || self.excuse(Excuse::GuestUnseen, self.guest_was_unseen()))
         };
         let out_of_reach = || {
