@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     budget::DisruptionBudget,
-    etcd::{Quorum, Tally},
+    etcd::Quorum,
     record::{Fallback, Method, NodeRef, Order, Spec},
     state::Facts,
 };
@@ -215,25 +215,30 @@ impl<'a> Context<'a> {
         budget.etcd(self.guest).without(&self.vm_id)
     }
 
+    /// It is a member that a restart would break, and the others could take in a successor. kubeadm
+    /// writes a member's address into the manifests of etcd and the API server.
+    pub fn loses_address(&self, vm: &Vm) -> bool {
+        let changes = vm
+            .preflight
+            .iter()
+            .any(|it| it.address == AddressOnRestart::Changes);
+        changes
+            && self.machine().is_some_and(|it| it.kubeadm)
+            && self.quorum(vm).is_some_and(|it| it.all.is_majority())
+    }
+
     /// How the node would be brought back.
     pub fn method(&self, vm: &Vm) -> Method {
         // A Machine that is being deleted has its successor already, which we could not tell apart.
         let machine = self
             .machine()
             .filter(|it| it.pool.is_some() && !it.paused && !it.deleting);
-        let Some(machine) = machine else {
+        if machine.is_none() {
             return Method::Restart;
-        };
+        }
         let quorum = self.quorum(vm).map(|it| it.all);
-        // kubeadm writes a member's address into the manifests of etcd and the API server.
-        let loses_address = machine.kubeadm
-            && vm
-                .preflight
-                .as_ref()
-                .is_some_and(|it| it.address == AddressOnRestart::Changes)
-            && quorum.is_some_and(Tally::is_majority);
         let wanted = match self.rules.fallback {
-            FallbackMode::Auto => vm.needs_new_machine() || loses_address,
+            FallbackMode::Auto => vm.needs_new_machine() || self.loses_address(vm),
             FallbackMode::Restart => false,
             FallbackMode::Replace => true,
         };

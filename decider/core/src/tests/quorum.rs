@@ -168,3 +168,40 @@ fn the_stale_node_of_a_deleted_vm_does_not_stand_for_its_dead_member() {
     b.mark(&["cp-1"]);
     assert_eq!(b.state("cp-1"), "Waiting/Quorum");
 }
+
+#[test]
+fn a_member_that_must_be_replaced_is_not_restarted_instead_while_cluster_api_is_paused() {
+    let mut b = control_plane(&MEMBERS, json!({}));
+    b.preflight("cp-1", |it| it.address = AddressOnRestart::Changes);
+    b.machine("cp-1", |it| it.paused = true);
+    b.mark(&["cp-1"]);
+    b.wait("30d");
+    assert_eq!(
+        (b.state("cp-1").as_str(), b.status("cp-1").alert),
+        ("Waiting/CannotStart", true)
+    );
+    b.machine("cp-1", |it| it.paused = false);
+    b.drained("cp-1");
+    assert_eq!(method(&b, "cp-1"), Method::Replace);
+}
+
+#[test]
+fn a_report_on_etcd_from_before_the_restart_does_not_let_the_next_member_go() {
+    let mut b = control_plane(&MEMBERS, json!({"maxUnavailable": "100%"}));
+    b.mark(&["cp-1", "cp-2"]);
+    b.restart("cp-1");
+    b.wait("20s");
+    assert_eq!(
+        [b.state("cp-1"), b.state("cp-2")],
+        ["Restarting/Settling", "Waiting/Quorum"]
+    );
+    b.machine("cp-1", |it| it.etcd_healthy = Some(false));
+    b.wait("1m");
+    assert_eq!(b.state("cp-1"), "Restarting/AwaitingNode");
+    b.machine("cp-1", |it| it.etcd_healthy = Some(true));
+    b.wait("31s");
+    assert_eq!(
+        [b.state("cp-1"), b.state("cp-2")],
+        ["Restarted/Recovered", "Draining/Evicting"]
+    );
+}

@@ -47,11 +47,15 @@ pub(super) fn cannot_start(it: &mut Candidate) -> Option<Wait> {
     if let Some(cause) = &preflight.cannot_start {
         return Some(Wait::CannotStart(cause.clone()));
     }
-    let cause = preflight.needs_new_machine.as_ref()?;
-    let paused = it
-        .cx
-        .machine()
-        .is_some_and(|machine| machine.paused && machine.pool.is_some());
+    let machine = it.cx.machine()?;
+    let cause = match &preflight.needs_new_machine {
+        Some(cause) => cause,
+        None if machine.paused && it.cx.loses_address(it.vm) => {
+            "a restart would change the address of its etcd member"
+        }
+        None => return None,
+    };
+    let paused = machine.paused && machine.pool.is_some();
     let message = format!("it needs a new Machine ({cause}), and Cluster API is paused");
     (paused && it.cx.rules.fallback != FallbackMode::Restart).then_some(Wait::CannotStart(message))
 }

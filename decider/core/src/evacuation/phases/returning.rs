@@ -1,6 +1,7 @@
 //! Returning: the VMI is gone. Only a node that is known to be back frees the slot.
 
 use decant_guards::fault;
+use jiff::SignedDuration;
 
 use super::{Next, deleting, ended};
 use crate::{
@@ -14,6 +15,10 @@ use crate::{
     },
     view::{Node, Owner, Report, Vm},
 };
+
+/// KubeadmControlPlane spends 10 s on each try to reach a dead member, so a Machine's etcd conditions
+/// can stay true all through a quick restart. After this long they speak of the new boot.
+const ETCD_REPORT_LAG: SignedDuration = SignedDuration::from_secs(30);
 
 enum Back<'a> {
     Node(&'a Node),
@@ -169,7 +174,14 @@ impl Returning {
     fn settle(&mut self, facts: &mut Facts, cx: &Context, node: &Node) -> Option<Next> {
         let now = cx.now();
         self.back_at.get_or_insert(now);
-        let settled = after(*self.steady_since.get_or_insert(now), cx.rules.settle);
+        let mut settle = cx.rules.settle;
+        if cx
+            .machine()
+            .is_some_and(|it| it.etcd_healthy.is_some() && !it.deleting)
+        {
+            settle = settle.max(ETCD_REPORT_LAG);
+        }
+        let settled = after(*self.steady_since.get_or_insert(now), settle);
         if node
             .cordon
             .as_ref()
