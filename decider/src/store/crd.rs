@@ -112,7 +112,7 @@ pub struct Coverage {
     pub observed_generation: i64,
 }
 
-fn definitions() -> [CustomResourceDefinition; 2] {
+pub(super) fn definitions() -> [CustomResourceDefinition; 2] {
     let (mut evacuation, mut policy) = (Evacuation::crd(), EvacuationPolicy::crd());
     for version in &mut evacuation.spec.versions {
         // With a status subresource a record would take two writes to create, and a crash could

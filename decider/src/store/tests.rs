@@ -10,7 +10,7 @@ use decant_core::{
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{controls, object::Object};
+use super::{controls, crd, object::Object};
 
 /// The files of that name, in the folder of each release that has added to them.
 fn stored(name: &str) -> Vec<Value> {
@@ -68,7 +68,9 @@ fn keeps(new: &Value, old: &Value) -> bool {
 
 #[test]
 fn stored_evacuations_open_whole() {
-    for (item, record) in records() {
+    for (mut item, record) in records() {
+        // Each write derives them anew from the rest.
+        item["status"].as_object_mut().unwrap().remove("conditions");
         assert!(keeps(&json!(record.spec), &item["spec"]), "{record:#?}");
         assert!(keeps(&json!(record.status), &item["status"]), "{record:#?}");
     }
@@ -218,5 +220,49 @@ fn an_order_keeps_what_a_later_release_put_in_the_entry_and_ends_an_unreadable_p
     assert_eq!(
         serde_json::from_str::<Value>(&resumed).unwrap(),
         json!({"throttle": 2, "resume": resume})
+    );
+}
+
+/// The paths of a schema's fields that none of `objects` has.
+fn unused(schema: &Value, objects: &[&Value], path: &str) -> Vec<String> {
+    if let Some(item) = schema.get("items") {
+        let items: Vec<_> = objects
+            .iter()
+            .filter_map(|it| it.as_array())
+            .flatten()
+            .collect();
+        return unused(item, &items, path);
+    }
+    let fields = schema["properties"].as_object().into_iter().flatten();
+    let within = |(key, field): (&String, &Value)| {
+        let values: Vec<_> = objects.iter().filter_map(|it| it.get(key)).collect();
+        match values[..] {
+            [] => vec![format!("{path}.{key}")],
+            _ => unused(field, &values, &format!("{path}.{key}")),
+        }
+    };
+    fields.flat_map(within).collect()
+}
+
+#[test]
+fn every_field_of_the_crds_is_in_some_stored_object() {
+    let [evacuation, policy] = crd::definitions().map(|crd| json!(crd.spec.versions[0].schema));
+    let mut missing = Vec::new();
+    for (schema, file, part) in [
+        (&evacuation, "evacuations.yaml", "spec"),
+        (&evacuation, "evacuations.yaml", "status"),
+        (&policy, "policies.yaml", "spec"),
+    ] {
+        let items = stored(file);
+        let parts: Vec<_> = items.iter().map(|item| &item[part]).collect();
+        missing.extend(unused(
+            &schema["openAPIV3Schema"]["properties"][part],
+            &parts,
+            part,
+        ));
+    }
+    assert_eq!(
+        missing, [""; 0],
+        "add them to the newest folder of decider/stored"
     );
 }

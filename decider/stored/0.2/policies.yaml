@@ -8,3 +8,5 @@ items:
   metadata: {name: stored-additions}
   spec:
     guests: ["stored/*"]
+    migrationAttempts: 3
+    onNoRoom: StopInPlace
