@@ -2,17 +2,21 @@
 
 mod drain_rules;
 mod fence;
+mod members;
+mod pools;
 mod remediation;
 mod replace;
 mod take_over;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use decant_proto::v1::{PlanRequest, PlannedAction, PlannedVm};
 use decant_tests::{
     Scenario,
     capk::{Capk, Release, fenced_infra},
-    kubevirt::{Infra, Pool},
+    eventually, kind,
+    kubevirt::{Infra, Pool, Vm},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 async fn scenario(policy: Value) -> Result<Scenario> {
     scenario_on(&fenced_infra().await?, policy).await
@@ -38,4 +42,34 @@ fn deleters(s: &Scenario) -> Vec<String> {
     deletions
         .map(|deletion| deletion.by.rsplit(':').next().unwrap().to_owned())
         .collect()
+}
+
+fn ephemeral(name: &str) -> Vm {
+    let volumes = json!([{"name": "root", "containerDisk": {"image": "none"}}]);
+    Vm::new(name)
+        .not_migratable()
+        .with_vmi(json!({"spec": {"volumes": volumes}}))
+}
+
+/// Checks that the node was drained first, and that a new Machine's node took its place.
+async fn is_replaced(s: &Scenario, vm: &str) -> Result<()> {
+    s.reaches(vm, "Replaced/Recovered").await?;
+    let deletions = s.journal().deletions;
+    let deletion = deletions.iter().find(|deletion| deletion.vm == vm).unwrap();
+    assert!(
+        deletion.cordoned && deletion.pods.is_empty() && !deletion.by.contains("decant"),
+        "{deletion:?}"
+    );
+    assert_eq!(s.infra.find(kind::VM, &s.namespace, vm).await?, None);
+    s.guest()
+        .wait_in_service(&format!("{vm}-next"))
+        .await
+        .map(drop)
+}
+
+/// What the plan for the first host says of its only VM.
+async fn planned(s: &Scenario) -> Result<PlannedVm> {
+    let hosts = vec![s.hosts[0].clone()];
+    let plan = s.api().await?.plan(PlanRequest { hosts }).await?;
+    plan.into_inner().vms.pop().context("the plan is empty")
 }

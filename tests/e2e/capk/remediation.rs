@@ -3,7 +3,7 @@ use decant_tests::{
     capk::{FINISHED, SKIP_REMEDIATION, annotation},
     kind,
     kubevirt::{Boot, Vm},
-    run,
+    run, secs, stays,
 };
 use serde_json::json;
 
@@ -137,5 +137,33 @@ fn a_restart_does_not_fail_the_machine_and_a_vm_that_stops_by_itself_still_does(
         s.infra.delete(kind::VMI, &s.namespace, "a").await?;
         let failed = capk.kubevirt_machine("a", |it| it.text("/status/failureMessage") == FINISHED);
         capk.beside(failed).await.map(drop)
+    });
+}
+
+#[test]
+fn a_new_vmi_that_finds_no_host_is_not_handed_to_the_health_check() {
+    run(async {
+        let s = scenario(json!({"timeouts": {"return": "5s"}})).await?;
+        let mut capk = fenced(&s, Release::Main).await?;
+        capk.health_check = true;
+        capk.add(Vm::new("a").not_migratable()).await?;
+        s.change("a", |vm| vm.shutdown = None);
+        s.mark_host(0).await?;
+        s.wait_vmi("a", Object::terminating).await?;
+        s.infra.set_cordon(&s.hosts[1], true).await?;
+        s.change("a", |vm| vm.shutdown = Some(secs(0)));
+        capk.beside(async {
+            s.wait_for("a", |it| it["status"]["alert"] == true).await?;
+            stays("the health check is held off", secs(8), async || {
+                anyhow::ensure!(skipped(&capk.machine("a", |_| true).await?));
+                Ok(())
+            })
+            .await?;
+            s.infra.set_cordon(&s.hosts[1], false).await?;
+            s.guest().wait_in_service("a").await
+        })
+        .await?;
+        assert_eq!(capk.remediated(), NONE);
+        Ok(())
     });
 }

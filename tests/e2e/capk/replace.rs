@@ -1,7 +1,8 @@
 use decant_tests::{
     Object,
-    capk::{Owner, install_fence},
-    eventually, kind,
+    capk::{Owner, SKIP_DRAIN, annotation, install_fence},
+    cluster::kubelet,
+    kind,
     kubevirt::{Migration, Vm},
     run,
 };
@@ -13,35 +14,14 @@ use crate::{
     support::NONE,
 };
 
-fn ephemeral(name: &str) -> Vm {
-    let volumes = json!([{"name": "root", "containerDisk": {"image": "none"}}]);
-    Vm::new(name)
-        .not_migratable()
-        .with_vmi(json!({"spec": {"volumes": volumes}}))
-}
-
-/// Checks that the node was drained first, and that a new Machine's node took its place.
-async fn is_replaced(s: &Scenario, vm: &str) -> Result<()> {
-    s.reaches(vm, "Replaced/Recovered").await?;
-    let deletions = s.journal().deletions;
-    let deletion = deletions.iter().find(|deletion| deletion.vm == vm).unwrap();
-    assert!(
-        deletion.cordoned && deletion.pods.is_empty() && !deletion.by.contains("decant"),
-        "{deletion:?}"
-    );
-    assert_eq!(s.infra.find(kind::VM, &s.namespace, vm).await?, None);
-    s.guest()
-        .wait_in_service(&format!("{vm}-next"))
-        .await
-        .map(drop)
-}
-
-/// `Auto` replaces the two VMs that a restart cannot help, and restarts the third.
+/// `Auto` replaces the three VMs that a restart cannot help, and restarts the fourth.
 async fn auto_chooses(s: &Scenario, capk: &Capk<'_>) -> Result<()> {
     let terminal =
         json!({"metadata": {"labels": {"capk.cluster.x-k8s.io/vm-is-terminal": "broken"}}});
     capk.add(ephemeral("wiped")).await?;
     capk.add(Vm::new("terminal").not_migratable().with_vm(terminal))
+        .await?;
+    capk.add(Vm::new("once").not_migratable().run_strategy("Once"))
         .await?;
     capk.add(Vm::new("sound").not_migratable()).await?;
     s.synced().await?;
@@ -50,6 +30,7 @@ async fn auto_chooses(s: &Scenario, capk: &Capk<'_>) -> Result<()> {
     capk.beside(async {
         is_replaced(s, "wiped").await?;
         is_replaced(s, "terminal").await?;
+        is_replaced(s, "once").await?;
         s.reaches("sound", "Restarted/Recovered").await.map(drop)
     })
     .await
@@ -161,21 +142,21 @@ fn a_vmi_that_finishes_for_good_during_its_evacuation_gets_a_new_machine() {
 #[test]
 fn a_machine_that_nothing_would_replace_is_restarted_instead() {
     run(async {
-        let s = scenario(json!({"maxUnavailable": "100%"})).await?;
+        let s = scenario(json!({"maxUnavailable": "100%", "fallback": "Replace"})).await?;
         let capk = fenced(&s, Release::Main).await?;
-        let edits = [
+        capk.add(ephemeral("unowned")).await?;
+        capk.add(Vm::new("paused").not_migratable()).await?;
+        for (vm, edit) in [
             ("unowned", json!({"ownerReferences": null})),
             (
                 "paused",
                 json!({"annotations": {"cluster.x-k8s.io/paused": ""}}),
             ),
-        ];
-        for (vm, edit) in &edits {
-            capk.add(ephemeral(vm)).await?;
-            capk.edit_machine(vm, edit.clone()).await?;
+        ] {
+            capk.edit_machine(vm, edit).await?;
         }
         s.mark_host(0).await?;
-        for (vm, _) in edits {
+        for vm in ["unowned", "paused"] {
             s.reaches(vm, "Restarted").await?;
             assert!(!capk.machine(vm, |_| true).await?.terminating());
         }
@@ -240,9 +221,84 @@ fn a_refused_delete_of_a_machine_is_shown_and_retried() {
             evacuation.text("/status/message").contains("not today"),
             "{evacuation}"
         );
+        assert_eq!(
+            annotation(&capk.machine("a", |_| true).await?, SKIP_DRAIN),
+            None
+        );
         s.infra
             .delete(kind::ADMISSION_POLICY_BINDING, "", &name)
             .await?;
         capk.beside(is_replaced(&s, "a")).await
+    });
+}
+
+/// A worker that is to be replaced, whose node has a pod that never ends and a volume that stays.
+async fn held_by_its_node(s: &Scenario) -> Result<Capk<'_>> {
+    let capk = fenced(s, Release::Main).await?;
+    capk.add(ephemeral("a")).await?;
+    let stuck = json!({"metadata": {"annotations": {kubelet::EXIT: "never"}}});
+    s.guest().add_pod("stuck", "a", stuck).await?;
+    let attached = json!({"status": {"volumesAttached": [{"name": "data", "devicePath": ""}]}});
+    s.guest()
+        .patch(kind::NODE, "", "a/status", attached)
+        .await?;
+    s.mark_host(0).await.map(|()| capk)
+}
+
+#[test]
+fn cluster_apis_own_drain_does_not_outlast_the_drain_window() {
+    run(async {
+        let s = scenario(json!({"timeouts": {"drain": "5s"}})).await?;
+        let capk = held_by_its_node(&s).await?;
+        capk.beside(s.reaches("a", "Replaced/Recovered")).await?;
+        assert_eq!(s.journal().deletions[0].pods, ["stuck"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_force_gets_the_vm_off_the_host_whoever_deleted_its_machine() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let capk = held_by_its_node(&s).await?;
+        s.reaches("a", "Draining").await?;
+        capk.delete_machine("a").await?;
+        capk.beside(async {
+            s.rests_in("a", "Draining").await?;
+            assert_eq!(s.deleted(), NONE);
+            let force = [
+                "force",
+                "a",
+                "--skip-drain",
+                "--reason=the host is failing",
+                "--yes",
+            ];
+            s.decant(&force).await?.success()?;
+            s.wait_empty(0).await?;
+            s.guest().wait_in_service("a-next").await.map(drop)
+        })
+        .await
+    });
+}
+
+#[test]
+fn someone_elses_hook_on_a_deleted_machine_is_named_and_left() {
+    run(async {
+        let s = scenario(json!({})).await?;
+        let capk = fenced(&s, Release::Main).await?;
+        let hook = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/backup";
+        capk.add(ephemeral("a")).await?;
+        capk.edit_machine("a", json!({"annotations": {hook: ""}}))
+            .await?;
+        s.mark_host(0).await?;
+        capk.beside(async {
+            s.wait_for("a", |it| it.text("/status/message").contains(hook))
+                .await?;
+            s.rests_in("a", "Restarting").await?;
+            capk.edit_machine("a", json!({"annotations": {hook: null}}))
+                .await?;
+            is_replaced(&s, "a").await
+        })
+        .await
     });
 }
