@@ -2,20 +2,11 @@
 //! that no record asks for is removed (invariant 6), whatever crash or edit left it there.
 
 mod cordon;
+mod machine;
 mod migration;
-
-use decant_guards::fault;
 
 pub(crate) use self::{
     cordon::may_uncordon,
+    machine::{reattach, remediation},
     migration::{stray_migration, wrong_mark},
 };
-use crate::machine::{Machine, MachineCommand, Remediation};
-
-pub(crate) fn remediation(machine: &Machine) -> Option<MachineCommand> {
-    let ours = matches!(
-        machine.remediation,
-        Remediation::SkippedByUs | Remediation::Incomplete
-    );
-    (ours && !fault!("remediation-stays-off")).then_some(MachineCommand::AllowRemediation)
-}

@@ -146,17 +146,20 @@ impl Core {
             return None;
         }
         let asks = |it: &Evacuation| self.desired(it, clock).machine;
-        let (evacuation, command) =
-            match entries().find_map(|it| Some((it.id(), Self::agreed(it, asks)?))) {
-                Some((id, command)) => (Some(id.clone()), command),
-                None if entries()
-                    .flat_map(Entry::versions)
-                    .any(|it| self.desired(it, clock).skips_remediation) =>
-                {
-                    return None;
-                }
-                None => (None, cleanup::remediation(machine)?),
-            };
+        let (evacuation, command) = match entries()
+            .find_map(|it| Some((it.id(), Self::agreed(it, asks)?)))
+        {
+            Some((id, command)) => (Some(id.clone()), command),
+            None => {
+                let versions = entries().flat_map(Entry::versions);
+                let all: Vec<_> = versions.map(|it| self.desired(it, clock)).collect();
+                let unwanted = |is: fn(&Desired) -> bool| !all.iter().any(is);
+                let reattach = unwanted(|it| it.detached).then(|| cleanup::reattach(self, machine));
+                let remediate =
+                    unwanted(|it| it.skips_remediation).then(|| cleanup::remediation(machine));
+                (None, reattach.flatten().or(remediate.flatten())?)
+            }
+        };
         Some(Command {
             evacuation,
             action: Action::Machine(command),

@@ -101,6 +101,8 @@ impl Core {
             Input::Machine(id, machine) => {
                 let removed = machine.is_none();
                 for guest in self.fleet.set_machine(&id, machine) {
+                    let detached = self.fleet.guests[&guest].counts.detached_machines.iter();
+                    self.dirty.machines.extend(detached.cloned());
                     if removed {
                         // Its node was kept cordoned while it was being deleted.
                         self.touch_nodes(

@@ -22,6 +22,8 @@ pub(crate) struct Holder {
     pub control_plane: bool,
     /// Its delete is commanded or done, or its node has failed by itself.
     pub taken_down: bool,
+    /// Its successor is being made first, and is no loss to the guest while it starts.
+    pub surging: bool,
     pub catching_up: bool,
     /// It cannot come back before this host is uncordoned.
     pub pinned_to: Option<HostId>,
@@ -126,17 +128,27 @@ impl DisruptionBudget {
             down = counts.down_vms.len() - ours_in(&counts.down_vms);
             absent_holders = held.vms.len() - ours_in(&counts.wanted_vms);
         }
-        let machines = counts
-            .wanted_machines
-            .len()
-            .max(guest.replicas.values().sum());
+        let replicas = guest.replicas.values().sum();
+        let machines = counts.wanted_machines.len().max(replicas);
         missing = missing
             .max(machines.saturating_sub(present))
             .max(absent_holders);
         if fault!("missing-nodes-not-counted") {
             missing = absent_holders;
         }
-        let size = present + missing;
+        let others_down = down + missing - absent_holders;
+        let starting = holders
+            .iter()
+            .filter(|it| it.surging)
+            .count()
+            .min(others_down);
+        // A detached Machine and its successor are one of the nodes that the guest should have.
+        let size = present + missing
+            - counts
+                .detached_machines
+                .len()
+                .min(holders.len())
+                .min((present + missing).saturating_sub(replicas));
         Self {
             taken_down: holders.iter().filter(|it| it.taken_down).collect(),
             pinned_to: holders
@@ -149,7 +161,7 @@ impl DisruptionBudget {
                 .cloned()
                 .collect(),
             limit: guest.rules.max_unavailable.of(size),
-            others_down: down + missing - absent_holders,
+            others_down: others_down - starting,
             etcd: OnceLock::new(),
             serving: OnceLock::new(),
             holders,

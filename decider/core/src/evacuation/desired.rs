@@ -16,6 +16,8 @@ pub(crate) struct Desired {
     pub node: Option<NodeIntent>,
     pub notice: Option<String>,
     pub machine: Option<MachineCommand>,
+    /// The Machine is to stay out of its pool. One that no record wants so is put back.
+    pub detached: bool,
     /// A MachineHealthCheck must not take the node's absence for a fault.
     pub skips_remediation: bool,
 }

@@ -13,6 +13,7 @@ mod phases;
 pub mod record;
 mod state;
 mod stored;
+mod successor;
 mod wait;
 mod window;
 
@@ -119,7 +120,16 @@ impl Evacuation {
         if facts.inherited.cordon == Some(InheritedCordon::Adopting) {
             desired.node = desired::cordon(facts, cx).map(NodeIntent::Adopt);
         }
+        let detached = facts.detached.as_ref().filter(|_| self.takes_node_down());
+        desired.detached = detached.is_some();
         desired.machine = cx.machine().and_then(|machine| {
+            let is_out = machine.deleting || machine.detachment.is_some_and(|it| it.complete);
+            if let Some(it) = detached.filter(|it| it.machine_uid == machine.uid && !is_out) {
+                return Some(MachineCommand::Detach {
+                    uid: machine.uid.clone(),
+                    newer_than: it.newer_than,
+                });
+            }
             let exposed = machine.remediation.is_possible() && !machine.deleting;
             if desired.skips_remediation
                 && exposed
@@ -201,6 +211,7 @@ impl Evacuation {
             Stage::Ended(ended) => ended.phase == Phase::Migrated,
             Stage::Undecided
             | Stage::Waiting(_)
+            | Stage::Surging(_)
             | Stage::Draining(_)
             | Stage::Deleting(_)
             | Stage::Returning(_) => false,
@@ -258,6 +269,7 @@ impl Evacuation {
                     Stage::Deleting(it) => !it.is_held(),
                     _ => returning.is_some() || self.record.is_newer(),
                 },
+            surging: matches!(self.stage, Stage::Surging(_)),
             catching_up: returning.is_some_and(|it| it.catching_up),
             pinned_to: stuck.then(|| spec.host()),
         }

@@ -15,6 +15,7 @@ pub(crate) enum Stage {
     Submitted(Submitted),
     Migrating(Migrating),
     Waiting(Waiting),
+    Surging(Surging),
     Draining(Draining),
     Drained(Drained),
     Deleting(Deleting),
@@ -57,6 +58,12 @@ pub(crate) struct Waiting {
 pub(crate) struct Forecast {
     pub earliest_start: Option<Timestamp>,
     pub restart_by: Option<Timestamp>,
+}
+
+/// The Machine is detached from its pool, and its successor has until the deadline to be Ready.
+#[derive(Clone, Debug)]
+pub(crate) struct Surging {
+    pub deadline: Option<Timestamp>,
 }
 
 /// The node holds a budget slot, and its pods have until the deadline to leave.
@@ -132,6 +139,8 @@ pub(crate) struct Facts {
     pub tenant: TenantClocks,
     pub drain: Option<DrainProgress>,
     pub pinned: bool,
+    pub detached: Option<Replacement>,
+    pub no_successor: Option<String>,
     pub warning: Option<String>,
     pub inherited: Inherited,
     pub orders: Orders,

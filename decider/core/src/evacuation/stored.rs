@@ -27,6 +27,8 @@ pub(super) fn read(status: &Status) -> (Facts, Stage) {
         },
         drain: status.drain.clone(),
         pinned: status.pinned,
+        detached: status.detached.clone(),
+        no_successor: status.no_successor.clone(),
         warning: status.warning.clone(),
         inherited: Inherited {
             taken_over: status.taken_over,
@@ -69,6 +71,7 @@ fn read_stage(status: &Status) -> Stage {
                 restart_by,
             },
         }),
+        Phase::Draining if status.awaiting_successor => Stage::Surging(Surging { deadline }),
         Phase::Draining => match status.last_migration {
             None => Stage::Draining(Draining {
                 since: status.phase_since,
@@ -115,7 +118,7 @@ fn read_restart(status: &Status) -> Stage {
         deadline: status.deadline(),
         overdue,
     };
-    if new_vmi.is_some() || takedown.machine.as_ref().is_some_and(|it| it.by.is_some()) {
+    if new_vmi.is_some() || back_at.is_some() {
         let held_since = status.held_since;
         Stage::Returning(Returning {
             takedown,
@@ -151,6 +154,8 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
         tenant,
         drain,
         pinned,
+        detached,
+        no_successor,
         warning,
         inherited,
         orders: _,
@@ -169,6 +174,8 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
     status.hold_given = tenant.hold_given;
     status.drain = drain;
     status.pinned = pinned;
+    status.detached = detached;
+    status.no_successor = no_successor;
     status.warning = warning;
     status.taken_over = inherited.taken_over;
     status.inherited_deadline = inherited.deadline;
@@ -189,6 +196,7 @@ fn write_stage(stage: &Stage, status: &mut Status) {
     status.drained_at = None;
     status.delete_held = false;
     status.delete_held_since = None;
+    status.awaiting_successor = false;
     let (phase, deadline) = match stage {
         Stage::Undecided => (Phase::Waiting, None),
         Stage::Queued(it) => {
@@ -204,6 +212,10 @@ fn write_stage(stage: &Stage, status: &mut Status) {
             status.earliest_start = it.forecast.earliest_start;
             status.restart_by = it.forecast.restart_by;
             (Phase::Waiting, it.until)
+        }
+        Stage::Surging(it) => {
+            status.awaiting_successor = true;
+            (Phase::Draining, it.deadline)
         }
         Stage::Draining(it) => {
             status.drained_at = it.drained_at;

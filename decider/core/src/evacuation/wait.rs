@@ -106,6 +106,10 @@ pub(crate) enum Wait {
         by_budget: bool,
     },
 
+    Detaching(Option<String>),
+    AwaitingSuccessor(String),
+    NoSuccessor(String),
+    SuccessorLost(String),
     DrainBegun,
     Evicting(NodeName),
     DrainFailing {
@@ -272,6 +276,11 @@ impl Wait {
                 "{holder} is pinned to this host and keeps its slot until the host is uncordoned, which waits for this VM: {} ends it",
                 if *by_budget { "only force or a larger budget" } else { "only force" }),
 
+            Self::Detaching(trouble) => wait!(R::AwaitingSuccessor, "detaching the Machine from its pool, so that a successor is made first{}",
+                trouble.as_ref().map_or(String::new(), |cause| format!(": {cause}"))),
+            Self::AwaitingSuccessor(state) => wait!(R::AwaitingSuccessor, "the drain begins when the Machine has a successor: {state}"),
+            Self::NoSuccessor(cause) => alert!(R::NoSuccessor, "no successor was Ready in time, so the Machine stays in its pool: {cause}"),
+            Self::SuccessorLost(state) => alert!(R::NoSuccessor, "the Machine's successor no longer serves: {state}"),
             Self::DrainBegun => wait!(R::Evicting, "draining the node"),
             Self::Evicting(node) => wait!(R::Evicting, "evicting the pods of node {node}"),
             Self::DrainFailing { node, cause } => wait!(R::Evicting, "the drain of node {node} is failing: {cause}"),

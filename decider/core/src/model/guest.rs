@@ -27,7 +27,7 @@ pub(crate) struct GuestView {
     pub members: OrdMap<VmId, Member>,
     pub machines: OrdMap<MachineId, Arc<Machine>>,
     pub counts: Counts,
-    /// Each pool's Machines, oldest first.
+    /// Each pool's Machines, oldest first, without those that we have detached.
     pub pools: Index<String, (Timestamp, MachineId)>,
     /// How many each pool asks for.
     pub replicas: OrdMap<String, usize>,
@@ -64,6 +64,7 @@ pub(crate) struct Counts {
     pub wanted_machines: OrdSet<MachineId>,
     pub deleting_machines: OrdSet<MachineId>,
     pub control_plane_machines: OrdSet<MachineId>,
+    pub detached_machines: OrdSet<MachineId>,
 }
 
 /// What a change has reached.
@@ -211,11 +212,17 @@ impl GuestView {
             id,
             is(|it| it.control_plane),
         );
+        set_member(
+            &mut self.counts.detached_machines,
+            id,
+            is(|it| it.detachment.is_some()),
+        );
         let old = put(&mut self.machines, id, new.clone());
         for (machine, present) in [(old, false), (new, true)] {
             if let Some(Machine {
                 pool: Some(pool),
                 created,
+                detachment: None,
                 ..
             }) = machine.as_deref()
             {

@@ -34,6 +34,12 @@ pub struct Machine {
     pub skips_drain: bool,
     /// Other people's pre-drain and pre-terminate hooks, which hold its deletion up.
     pub hooks: Vec<String>,
+    /// It is a MachineDeployment's, which makes another at once when one is detached from it.
+    pub detachable: bool,
+    /// Present while it has our annotation that says how to put it back into its pool.
+    pub detachment: Option<Detachment>,
+    /// It is marked as the one that its MachineSet is to remove first.
+    pub surplus: bool,
     /// The Machine's creation time. It is compared only with that of other Machines.
     pub created: Timestamp,
     pub deleting: bool,
@@ -41,6 +47,14 @@ pub struct Machine {
     pub fence: Fence,
     /// Present while the KubevirtMachine has any of CAPK's eviction annotations.
     pub eviction: Option<CapkEviction>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Detachment {
+    /// False if its MachineSet has put the labels or the owner back, which it does from a stale cache.
+    pub complete: bool,
+    /// The creation time of the pool's newest Machine before it was detached.
+    pub newer_than: Timestamp,
 }
 
 /// Whether a MachineHealthCheck may replace the Machine.
@@ -92,6 +106,10 @@ pub enum MachineCommand {
     AllowRemediation,
     /// Remove CAPK's eviction annotations from the KubevirtMachine.
     ClearEviction,
+    /// Take it out of its MachineDeployment, and note on it how to put it back.
+    Detach { uid: String, newer_than: Timestamp },
+    /// Put it back. Its set then has one too many, and is to remove the Machine named here.
+    Reattach { surplus: Option<Arc<str>> },
     /// Delete the Machine under this UID precondition, and have Cluster API skip its own drain.
     Delete { uid: String },
 }

@@ -43,6 +43,9 @@ impl Core {
             (_, Reason::NoRoom) => {
                 "The VM keeps running, and goes on by itself when a host has room."
             }
+            (_, Reason::AwaitingSuccessor) => {
+                "The node is drained when the successor is Ready. At the deadline the Machine is put back."
+            }
             (_, Reason::RetryingMigration) => {
                 "The next migration is submitted after the pause, when a slot is free."
             }
@@ -119,6 +122,7 @@ fn options(record: &Record) -> Vec<String> {
         Reason::NoRoom => {
             Some("Make room: uncordon or add a host, or move or stop other workloads.".to_owned())
         }
+        Reason::NoSuccessor => Some("Mend what keeps new Machines from starting. Then cancel this, and drain the host again.".to_owned()),
         Reason::CannotStart => {
             Some("Let the change of the VM finish, or end the pause.".to_owned())
         }
@@ -165,6 +169,7 @@ fn options(record: &Record) -> Vec<String> {
         | Reason::MigrationRunning
         | Reason::OtherMigration
         | Reason::RetryingMigration
+        | Reason::AwaitingSuccessor
         | Reason::FallingBack
         | Reason::CheckingWayBack
         | Reason::NoVm
@@ -214,6 +219,9 @@ fn options(record: &Record) -> Vec<String> {
             Some(force("Stop the VM, which then stays down", ""))
         }
         (_, Reason::LastMember) => Some(force("Restart it, which may destroy the cluster", "")),
+        (_, Reason::AwaitingSuccessor) => {
+            Some(force("Drain the node now, without a successor", ""))
+        }
         (Phase::Waiting, _) => Some(force("Drain and restart it regardless", "")),
         (Phase::Draining, _) | (_, Reason::DeleteRefused) => Some(force("Delete the VMI now", "")),
         _ if status.delete_held => Some(force("Delete the VMI now", "")),

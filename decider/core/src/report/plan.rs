@@ -152,7 +152,15 @@ fn action(record: Option<&Record>, left: bool) -> (PlannedAction, String, String
             } else {
                 PlannedAction::Restart
             };
-            (action, fallback.cause.to_string(), fallback.message.clone())
+            let first = status
+                .detached
+                .as_ref()
+                .map_or("", |_| "; its successor is made first");
+            (
+                action,
+                fallback.cause.to_string(),
+                format!("{}{first}", fallback.message),
+            )
         }
         _ => (
             PlannedAction::Migrate,

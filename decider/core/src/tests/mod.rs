@@ -14,6 +14,7 @@ mod pools;
 mod quorum;
 mod room;
 mod store;
+mod surge;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};

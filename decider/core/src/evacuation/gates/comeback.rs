@@ -3,7 +3,7 @@
 use super::Candidate;
 use crate::{
     clock::after,
-    evacuation::{record::Method, wait::Wait},
+    evacuation::{record::Method, successor, wait::Wait},
     policy::FallbackMode,
     view::Owner,
 };
@@ -62,8 +62,26 @@ pub(super) fn cannot_start(it: &mut Candidate) -> Option<Wait> {
 
 pub(super) fn room(it: &mut Candidate) -> Option<Wait> {
     let lack = it.vm.lack_of_room()?;
+    // A successor that is made first has taken the place that was kept for this VM.
+    let needs_room = it.cx.pinned(it.vm).is_none() && it.facts.detached.is_none();
+    needs_room.then(|| Wait::NoRoom(lack.clone()))
+}
+
+/// Under `replaceFirst`, a successor could not be had.
+pub(super) fn no_successor(it: &mut Candidate) -> Option<Wait> {
     it.cx
-        .pinned(it.vm)
-        .is_none()
-        .then(|| Wait::NoRoom(lack.clone()))
+        .rules
+        .replace_first
+        .then(|| it.facts.no_successor.clone().map(Wait::NoSuccessor))?
+}
+
+/// The successor that was made first has failed since.
+pub(super) fn successor_lost(it: &mut Candidate) -> Option<Wait> {
+    let mut detached = it.facts.detached.clone()?;
+    if it.cx.machine().is_some_and(|machine| machine.paused) {
+        return Some(Wait::CannotStart("Cluster API is paused".to_owned()));
+    }
+    successor::find(&mut detached, it.cx)
+        .err()
+        .map(Wait::SuccessorLost)
 }

@@ -32,7 +32,8 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
     }
     note_pinning(facts, cx, it);
     facts.tenant.held_since = None;
-    let (machine, budget) = (machine_of(cx), cx.budget(Interest::Holder));
+    let machine = facts.detached.clone().or_else(|| machine_of(cx));
+    let budget = cx.budget(Interest::Holder);
     // Nothing brings a bare VMI back, which the operator who forced it knows.
     let nodes = match it.vm.owner {
         Owner::None => 0,
@@ -41,7 +42,8 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running, why: &str) -> 
         }
     };
     let takedown = Takedown {
-        replacing: machine.is_some() && cx.method(it.vm) == Method::Replace,
+        replacing: facts.detached.is_some()
+            || (machine.is_some() && cx.method(it.vm) == Method::Replace),
         machine,
         nodes_before: nodes.try_into().unwrap_or(0),
         control_plane: cx.is_member(it.vm),
@@ -200,7 +202,7 @@ impl Deleting {
             desired.vm = (self.calling_off || !replacing).then_some(VmIntent::Confirm);
             return desired;
         }
-        desired.needs_room = !forced && !facts.pinned;
+        desired.needs_room = !forced && !facts.pinned && facts.detached.is_none();
         if !replacing {
             desired.vm = Some(VmIntent::Restart { forced });
         } else if let Some(machine) = cx

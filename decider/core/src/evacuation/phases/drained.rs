@@ -26,6 +26,7 @@ pub(super) fn is_worth_trying(facts: &Facts, drained: bool) -> bool {
         _ => false,
     };
     may_work
+        && facts.detached.is_none()
         && !facts.attempts.after_drain
         && !facts.orders.forced
         && !fault!("no-migration-after-drain")

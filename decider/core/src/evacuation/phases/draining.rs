@@ -59,6 +59,7 @@ pub(super) fn suspend(facts: &mut Facts, cx: &Context, why: Wait) -> Next {
     facts
         .drain
         .take_if(|it| it.pods_forced == 0 && it.pods_lost == 0);
+    facts.detached = None;
     Next::Enter(
         Stage::Waiting(Waiting::default()),
         Wait::Suspended(why.into()),

@@ -8,6 +8,7 @@ mod migrating;
 mod queued;
 mod returning;
 mod submitted;
+mod surging;
 mod undecided;
 mod waiting;
 
@@ -42,6 +43,7 @@ pub(super) fn step(stage: &mut Stage, facts: &mut Facts, cx: &Context, has_turn:
         Stage::Submitted(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Migrating(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Waiting(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
+        Stage::Surging(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Draining(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Drained(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Deleting(stage) => stage.step(facts, cx),
@@ -58,6 +60,7 @@ pub(super) fn desired(stage: &Stage, facts: &Facts, cx: &Context) -> Desired {
         Stage::Migrating(_) => migrating::desired(facts),
         Stage::Drained(stage) => stage.desired(facts, cx),
         Stage::Waiting(stage) => waiting::desired(&stage.forecast, facts, cx),
+        Stage::Surging(_) => surging::desired(facts),
         Stage::Draining(stage) => stage.desired(facts, cx),
         Stage::Deleting(stage) => stage.desired(facts, cx),
         Stage::Returning(stage) => stage.desired(facts, cx),

@@ -11,6 +11,7 @@ use crate::{
         desired::{self, Desired},
         record::{Phase, Reason, Replacement},
         state::{Facts, Returning},
+        successor::{self, Back},
         wait::{Wait, held_by},
     },
     view::{Node, Owner, Report, Vm},
@@ -19,14 +20,6 @@ use crate::{
 /// KubeadmControlPlane spends 10 s on each try to reach a dead member, so a Machine's etcd conditions
 /// can stay true all through a quick restart. After this long they speak of the new boot.
 const ETCD_REPORT_LAG: SignedDuration = SignedDuration::from_secs(30);
-
-enum Back<'a> {
-    Node(&'a Node),
-    /// Its VMI is Ready, and there is no node to look at.
-    Unverified,
-    /// The guest has all that it asks for without this node.
-    NotNeeded(String),
-}
 
 impl Returning {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
@@ -70,7 +63,7 @@ impl Returning {
             );
         }
         let back = match (&mut takedown.machine, cx.vm) {
-            (Some(machine), _) if replaced || takedown.replacing => successor(machine, cx),
+            (Some(machine), _) if replaced || takedown.replacing => replaced_by(machine, cx),
             (_, Some(vm)) if vm.owner == Owner::Active => self.restarted(facts, cx, vm),
             _ if fault!("removed-vm-frees-slot") => return ended::gone(),
             (Some(_), _) => Err(Wait::AwaitingVm(
@@ -215,9 +208,7 @@ impl Returning {
     }
 }
 
-/// Looks for a newer Machine of the pool that serves, and claims it. None comes after a scale-down,
-/// nor when a rollout has made it already, so a pool that is whole ends the wait too.
-fn successor<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back<'a>, Wait> {
+fn replaced_by<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back<'a>, Wait> {
     if cx.vm.is_some_and(|vm| vm.vmi.is_some()) {
         let hooks = cx
             .named_machine
@@ -226,48 +217,7 @@ fn successor<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back
             "Cluster API is deleting the Machine{hooks}"
         )));
     }
-    cx.interest.set(Some(Interest::Any));
-    let (guest, visibility, pool) = (cx.guest, cx.visibility(), &replacement.pool);
-    if let Visibility::Awaited(_) = visibility {
-        return Err(Wait::AwaitingNode(
-            "waiting a little for the guest's agent".to_owned(),
-        ));
-    }
-    let newer = guest.pools.get(pool).rev();
-    let newer = newer
-        .take_while(|(created, _)| *created > replacement.newer_than)
-        .map(|(_, id)| id);
-    let unclaimed =
-        newer.filter(|id| !cx.peers.is_claimed(id, cx.id) || fault!("share-a-successor"));
-    let serving = unclaimed.filter_map(|id| match (guest.vm_up_for(id)?, visibility) {
-        (vm, Visibility::Full) => Some((
-            id,
-            Back::Node(guest.node_of(vm).filter(|(_, it)| it.ready)?.1),
-        )),
-        _ => Some((id, Back::Unverified)),
-    });
-    if let Some((machine, back)) = serving.min_by_key(|(id, _)| *id) {
-        replacement.by = Some(machine.name.to_string());
-        return Ok(back);
-    }
-    let serving = cx.budget(Interest::Any).serving_in(guest, pool);
-    let mut machines = guest.pools.get(pool).map(|(_, id)| &guest.machines[id]);
-    match guest.replicas.get(pool) {
-        Some(&replicas) if serving >= replicas && !fault!("pool-never-whole") => {
-            Ok(Back::NotNeeded(format!(
-                "{pool} has all the {replicas} Ready Machines that it asks for"
-            )))
-        }
-        None if guest.machines.is_empty() && guest.members.is_empty() => {
-            Ok(Back::NotNeeded("the cluster has been deleted".to_owned()))
-        }
-        _ if machines.any(|it| it.paused) => Err(Wait::AwaitingNode(format!(
-            "{pool} is paused, and makes no new Machine"
-        ))),
-        _ => Err(Wait::AwaitingNode(format!(
-            "no new Machine of {pool} has a Ready node"
-        ))),
-    }
+    successor::find(replacement, cx).map_err(Wait::AwaitingNode)
 }
 
 /// The guest has as many nodes as before without this one, or has gone altogether.

@@ -3,7 +3,7 @@
 use decant_guards::fault;
 use jiff::SignedDuration;
 
-use super::{Next, draining, queued};
+use super::{Next, draining, queued, surging};
 use crate::{
     clock::show,
     command::NodeIntent,
@@ -123,7 +123,7 @@ impl Waiting {
         }
         second_look(facts, cx, it, true).unwrap_or_else(|| {
             facts.warning = warning.flatten();
-            draining::enter(facts, cx, it)
+            surging::enter(facts, cx, it).unwrap_or_else(|| draining::enter(facts, cx, it))
         })
     }
 }

@@ -181,8 +181,10 @@ impl Record {
 
     /// How it would know its Machine's successor.
     pub(crate) fn replacement(&self) -> Option<&Replacement> {
-        let restart = self.status.restart.as_ref()?;
-        restart.replacement.as_ref().or(restart.machine.as_ref())
+        match &self.status.restart {
+            Some(restart) => restart.replacement.as_ref().or(restart.machine.as_ref()),
+            None => self.status.detached.as_ref(),
+        }
     }
 
     /// Counts the notice and the hold of an evacuation that was called off a short while ago. A tool
@@ -215,6 +217,7 @@ impl Record {
             status.reason = Reason::FallingBack;
             status.deadline = None;
             status.last_migration = None;
+            status.detached = None;
             status.restart = None;
         }
         had_slot

@@ -100,6 +100,7 @@ pub enum Reason {
     DisksMissing,
     CannotStart,
     LastMember,
+    NoSuccessor,
     AwaitingGuest,
     Notice,
     Held,
@@ -108,6 +109,7 @@ pub enum Reason {
     Quorum,
     Deadlock,
     // While draining.
+    AwaitingSuccessor,
     Evicting,
     PodsBlocked,
     VolumesAttached,

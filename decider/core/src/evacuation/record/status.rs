@@ -103,6 +103,15 @@ pub struct Status {
     /// Since when no delete has been commanded, after one may have been.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delete_held_since: Option<Timestamp>,
+    /// Under replaceFirst: the Machine that is detached from its pool, and its successor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detached: Option<Replacement>,
+    /// The drain has not begun, since that successor is not Ready yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub awaiting_successor: bool,
+    /// Why no successor became Ready, after which the Machine was put back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub no_successor: Option<String>,
     /// No other host can run the VM, so it comes back only after its host is uncordoned.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pinned: bool,
@@ -169,6 +178,9 @@ impl Status {
             drained_at: None,
             delete_held: false,
             delete_held_since: None,
+            detached: None,
+            awaiting_successor: false,
+            no_successor: None,
             node: None,
             announced_at: None,
             earliest_start: None,

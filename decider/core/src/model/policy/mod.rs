@@ -119,6 +119,7 @@ pub struct Rules {
     pub migration_window_is_set: bool,
     pub migration_attempts: u32,
     pub on_no_room: OnNoRoom,
+    pub replace_first: bool,
     pub drain: SignedDuration,
     pub r#return: SignedDuration,
     pub stall: SignedDuration,
@@ -149,6 +150,7 @@ impl Default for Rules {
             migration_window_is_set: false,
             migration_attempts: 2,
             on_no_room: OnNoRoom::Wait,
+            replace_first: false,
             drain: minutes(10),
             r#return: minutes(15),
             stall: minutes(30),
@@ -197,6 +199,7 @@ impl Rules {
             fallback,
             migration_attempts,
             on_no_room,
+            replace_first,
             unfenced,
             notice,
             settle,
@@ -218,6 +221,7 @@ impl Rules {
         self.fallback = fallback.unwrap_or(self.fallback);
         self.on_no_room = on_no_room.unwrap_or(self.on_no_room);
         self.migration_window_is_set |= migration.is_some() || migration_per_gib.is_some();
+        self.replace_first = replace_first.unwrap_or(self.replace_first);
         self.unfenced = unfenced.unwrap_or(self.unfenced);
         let schedules = |all: &Vec<_>| each(all, MOST_SCHEDULES, Schedule::parse);
         let all_freezes = |all: &Vec<_>| each(all, MOST_FREEZES, Freeze::parse);

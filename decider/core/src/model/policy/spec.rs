@@ -66,6 +66,9 @@ pub struct PolicySpec {
     /// For a VM that no other host has room for: Wait (the default) with an alert, or StopInPlace:
     /// drain and stop it, so that it comes back once its own host is uncordoned.
     pub on_no_room: Option<OnNoRoom>,
+    /// Where a MachineDeployment's Machine is replaced, have its successor Ready before the drain
+    /// begins. Default: false.
+    pub replace_first: Option<bool>,
     /// What to do about CAPK's VMs where CAPK is not fenced off: Observe (the default), or Act and
     /// accept the race.
     pub unfenced: Option<Mode>,

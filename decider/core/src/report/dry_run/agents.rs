@@ -11,7 +11,7 @@ use crate::{
     Input, VmId,
     clock::after,
     command::{Action, Dispatch, NodeIntent, Target, VmCommand, VmIntent},
-    machine::{MachineCommand, MachineId, Remediation},
+    machine::{Detachment, MachineCommand, MachineId, Remediation},
     record::Record,
     view::{Outcome, Owner, Report, Vm},
 };
@@ -131,20 +131,37 @@ impl DryRun {
         let Some(mut machine) = self.core.fleet.machine(id).cloned() else {
             return;
         };
+        let vm = record
+            .map(|it| it.spec.vm())
+            .and_then(|id| Some((id.clone(), self.core.fleet.vm(&id)?.clone())));
         match command {
             MachineCommand::SkipRemediation => machine.remediation = Remediation::SkippedByUs,
             MachineCommand::AllowRemediation => machine.remediation = Remediation::Allowed,
             MachineCommand::ClearEviction => machine.eviction = None,
+            MachineCommand::Reattach { .. } => machine.detachment = None,
+            MachineCommand::Detach { newer_than, .. } => {
+                if let Some((id, vm)) = vm {
+                    self.schedule(when, Event::Replaced(id, Box::new((vm, machine.clone()))));
+                }
+                machine.detachment = Some(Detachment {
+                    complete: true,
+                    newer_than,
+                });
+            }
             MachineCommand::Delete { .. } => {
-                if let Some(id) = record.map(|record| record.spec.vm())
-                    && let Some(vm) = self.core.fleet.vm(&id).cloned()
-                {
-                    self.take_down(
-                        &id,
-                        record,
-                        when,
-                        Event::Replaced(id.clone(), Box::new((vm, machine.clone()))),
-                    );
+                if let Some((id, vm)) = vm {
+                    let removed = Event::Removed(id.clone());
+                    if machine.detachment.is_some() {
+                        self.take_down(&id, record, self.now, removed);
+                    } else {
+                        self.take_down(
+                            &id,
+                            record,
+                            when,
+                            Event::Replaced(id.clone(), Box::new((vm, machine.clone()))),
+                        );
+                        self.schedule(when, removed);
+                    }
                 }
                 machine.deleting = true;
                 machine.skips_drain = true;

@@ -38,6 +38,7 @@ enum Event {
     Moves(VmId),
     Returns(VmId),
     Replaced(VmId, Box<(Vm, Machine)>),
+    Removed(VmId),
     Reported(Target, u64, Report),
 }
 

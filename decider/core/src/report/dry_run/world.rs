@@ -66,6 +66,15 @@ impl DryRun {
                 });
             }
             Event::Returns(id) => self.boot(&id),
+            Event::Removed(id) => {
+                if let Some((guest, name, _)) = self.node_of(&id) {
+                    self.apply(Input::GuestUpdate(guest, vec![(name, None)]));
+                }
+                if let Some(gone) = self.core.fleet.vm(&id).and_then(Vm::machine) {
+                    self.apply(Input::Machine(gone, None));
+                }
+                self.set_vm(&id, None);
+            }
             Event::Replaced(old, replaced) => {
                 let (mut vm, mut machine) = *replaced;
                 let name: Arc<str> = format!("{}-next", old.name).into();
@@ -74,25 +83,33 @@ impl DryRun {
                     .pool
                     .as_ref()
                     .and_then(|pool| pools.get(pool).next_back());
-                machine.created = after(newest.map_or(self.now, |(created, _)| *created), MOMENT);
+                machine.created = after(
+                    newest.map_or(machine.created, |(created, _)| {
+                        machine.created.max(*created)
+                    }),
+                    MOMENT,
+                );
                 machine.remediation = Remediation::Allowed;
+                machine.detachment = None;
                 let guest = machine.guest.clone();
-                if let Some((_, old_name, node)) = self.node_of(&old) {
+                if let Some((.., node)) = self.node_of(&old) {
                     let node = Node {
                         cordoned: false,
                         cordon: None,
                         held: false,
                         provider_id: String::new(),
+                        instance_id: String::new(),
+                        system_uuid: String::new(),
+                        hostname: String::new(),
+                        announced: false,
                         ..node
                     };
                     self.apply(Input::GuestUpdate(
                         guest.clone(),
-                        vec![(old_name, None), (name.as_ref().into(), Some(node))],
+                        vec![(name.as_ref().into(), Some(node))],
                     ));
                 }
-                if let Some(gone) = vm.machine() {
-                    self.apply(Input::Machine(gone, None));
-                }
+                
                 (vm.capk_machine, vm.node_name) = (Some(name.clone()), Some(name.as_ref().into()));
                 self.apply(Input::Machine(
                     MachineId {
@@ -105,7 +122,6 @@ impl DryRun {
                     name,
                     ..old.clone()
                 };
-                self.set_vm(&old, None);
                 self.set_vm(&new, Some(vm));
                 self.boot(&new);
             }

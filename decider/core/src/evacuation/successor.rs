@@ -1,0 +1,95 @@
+//! Whether a Machine that is deleted or detached has been made up for.
+
+use decant_guards::fault;
+
+use super::{
+    context::{Context, Interest, Visibility},
+    record::Replacement,
+};
+use crate::{machine::MachineId, view::Node};
+
+pub(super) enum Back<'a> {
+    Node(&'a Node),
+    /// Its VMI is Ready, and there is no node to look at.
+    Unverified,
+    /// The guest has all that it asks for without this node.
+    NotNeeded(String),
+}
+
+/// Looks for a newer Machine of the pool that serves, and claims it. None comes after a scale-down,
+/// nor when a rollout has made it already, so a pool that is whole ends the wait too.
+pub(super) fn find<'a>(
+    replacement: &mut Replacement,
+    cx: &Context<'a>,
+) -> Result<Back<'a>, String> {
+    cx.interest.set(Some(Interest::Any));
+    let (guest, visibility, pool) = (cx.guest, cx.visibility(), &replacement.pool);
+    if let Visibility::Awaited(_) = visibility {
+        return Err("waiting a little for the guest's agent".to_owned());
+    }
+    let newer = guest.pools.get(pool).rev();
+    let newer = newer
+        .take_while(|(created, _)| *created > replacement.newer_than)
+        .map(|(_, id)| id);
+    let unclaimed =
+        newer.filter(|id| !cx.peers.is_claimed(id, cx.id) || fault!("share-a-successor"));
+    let candidates: Vec<_> = unclaimed
+        .filter(|id| !guest.machines[*id].surplus)
+        .collect();
+    let serving = candidates
+        .iter()
+        .filter_map(|id| match (guest.vm_up_for(id)?, visibility) {
+            (vm, Visibility::Full) => Some((
+                *id,
+                Back::Node(guest.node_of(vm).filter(|(_, it)| it.ready)?.1),
+            )),
+            _ => Some((*id, Back::Unverified)),
+        });
+    let is_another = |id: &MachineId| replacement.by.as_deref() != Some(&*id.name);
+    if let Some((machine, back)) = serving.min_by_key(|(id, _)| (is_another(id), *id)) {
+        replacement.by = Some(machine.name.to_string());
+        return Ok(back);
+    }
+    let serving = cx.budget(Interest::Any).serving_in(guest, pool);
+    match guest.replicas.get(pool) {
+        Some(&replicas) if serving >= replicas && !fault!("pool-never-whole") => {
+            Ok(Back::NotNeeded(format!(
+                "{pool} has all the {replicas} Ready Machines that it asks for"
+            )))
+        }
+        None if guest.machines.is_empty() && guest.members.is_empty() => {
+            Ok(Back::NotNeeded("the cluster has been deleted".to_owned()))
+        }
+        _ if guest
+            .pools
+            .get(pool)
+            .any(|(_, id)| guest.machines[id].paused) =>
+        {
+            Err(format!("{pool} is paused, and makes no new Machine"))
+        }
+        _ => Err(match candidates.last() {
+            Some(id) => format!("the new Machine {} {}", id.name, lack(id, cx)),
+            None => format!("no new Machine of {pool} has a Ready node"),
+        }),
+    }
+}
+
+/// How far a Machine that does not serve has come.
+fn lack(id: &MachineId, cx: &Context) -> String {
+    let vm = cx
+        .guest
+        .vms_by_machine
+        .get(id)
+        .next()
+        .map(|id| &cx.guest.members[id].vm);
+    match vm.map(|vm| &vm.vmi) {
+        _ if cx.guest.machines[id].deleting => "is being deleted".to_owned(),
+        None => "has no VM".to_owned(),
+        Some(None) => "has no VMI, which a quota or its disk image may be the cause of".to_owned(),
+        Some(Some(vmi)) => match &vmi.unschedulable {
+            Some(lack) => format!("finds no host: {lack}"),
+            None if !vmi.ready => "has a VMI that is not Ready".to_owned(),
+            None => "has no Ready node".to_owned(),
+        },
+    }
+}
