@@ -5,6 +5,7 @@
 
 pub mod backoff;
 pub mod connect;
+pub mod detached;
 pub mod flags;
 pub mod grpc;
 pub mod http;

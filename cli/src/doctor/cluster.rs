@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use super::{
     certificates,
     finding::{error, warning},
+    machines,
     rights::{self, component},
 };
 use crate::{args::Global, failure::note, pods};
@@ -98,6 +99,11 @@ pub async fn check(cluster: &Cluster) -> Result<Vec<Finding>, Finding> {
         ));
     }
     findings.extend(certificates::in_cluster(client, namespace, &deployments, revoked).await);
+    let is_ready = |it: &Deployment| it.status.as_ref().and_then(|it| it.ready_replicas) > Some(0);
+    let leads = deployments
+        .iter()
+        .any(|it| component(it) == "decider" && is_ready(it));
+    findings.extend(machines::check(client, namespace, leads).await);
     let has_cluster_api = has_cluster_api(client).await;
     for deployment in &deployments {
         findings.extend(replicas(deployment, &pods, namespace));

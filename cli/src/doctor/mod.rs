@@ -5,6 +5,7 @@
 mod certificates;
 mod cluster;
 mod finding;
+mod machines;
 mod rights;
 
 use decant_proto::v1::{DiagnoseRequest, DiagnoseResponse, Finding};
@@ -21,7 +22,14 @@ use crate::{
     words,
 };
 
-const CLUSTER_CHECKS: [&str; 5] = ["cluster", "crds", "pods", "rights", "certificates"];
+const CLUSTER_CHECKS: [&str; 6] = [
+    "cluster",
+    "crds",
+    "pods",
+    "rights",
+    "certificates",
+    "machines",
+];
 const DECIDER_CHECKS: [&str; 7] = [
     "decider", "agents", "fence", "policies", "vms", "cordons", "kubevirt",
 ];

@@ -6,6 +6,7 @@ mod members;
 mod pools;
 mod remediation;
 mod replace;
+mod surge;
 mod take_over;
 
 use anyhow::{Context, Result};

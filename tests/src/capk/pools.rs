@@ -199,7 +199,7 @@ impl Capk<'_> {
             let outdated = self.memory().outdated.front().cloned();
             match outdated {
                 Some(vm) if pool == Owner::Deployment => self.surge(&vm, &machines).await?,
-                _ => self.scale(pool, &machines).await?,
+                _ => self.scale(pool, &machines, &all).await?,
             }
             if pool == Owner::ControlPlane {
                 for machine in machines {
@@ -218,16 +218,22 @@ impl Capk<'_> {
         self.pool.add_vms(due).await.map(drop)
     }
 
-    async fn scale(&self, pool: Owner, machines: &[&Value]) -> Result<()> {
+    async fn scale(&self, pool: Owner, machines: &[&Value], all: &[Value]) -> Result<()> {
         let replicas = self.get_owner(pool).await?["spec"]["replicas"].as_u64();
         let replicas = usize::try_from(replicas.context("no replicas")?)?;
         if machines.len() < replicas {
-            let gone = {
+            let mut gone = {
                 let gone = &mut self.memory().gone;
                 gone.iter()
                     .position(|(of, _)| *of == pool)
                     .and_then(|at| gone.remove(at))
             };
+            // A Machine that has lost its labels and its owner no longer counts either.
+            let has_successor = |vm: &str| all.iter().any(|it| vm_of(it) == format!("{vm}-next"));
+            let mut detached = all
+                .iter()
+                .filter(|it| pool_of(it).is_none() && !has_successor(vm_of(it)));
+            gone = gone.or_else(|| Some((pool, vm_of(detached.next()?).to_owned())));
             if let Some((_, vm)) = gone {
                 self.succeed(pool, &vm).await?;
             }
@@ -237,7 +243,8 @@ impl Capk<'_> {
                 (
                     it.terminating(),
                     annotation(it, DELETE_FIRST).is_some(),
-                    created,
+                    // The real default is a random one. The oldest is the worst that this can be.
+                    std::cmp::Reverse(created),
                 )
             };
             let victim = machines.iter().max_by_key(first).context("no Machine")?;

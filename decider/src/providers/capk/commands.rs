@@ -23,7 +23,7 @@ use tracing::Instrument;
 use super::{
     Event,
     machines::{Machines, Pair},
-    objects::{CAPK_EVICTION, RESTARTING, SKIP_DRAIN, SKIP_REMEDIATION},
+    objects::{CAPK_EVICTION, DELETE_FIRST, RESTARTING, SKIP_DRAIN, SKIP_REMEDIATION},
     watches::{CAPK_VERSION, KUBEVIRT_MACHINES, MACHINES},
 };
 
@@ -225,6 +225,48 @@ fn write(
                 "skip Cluster API's drain",
                 patch_machine(json!({"uid": uid, "annotations": annotations})),
             ))
+        }
+        MachineCommand::Detach { uid, newer_than }
+            if *uid == machine.uid && !machine.is_out_of_pool() =>
+        {
+            let mut metadata = machine.note(&machines.mark, *newer_than)?.detach();
+            metadata["resourceVersion"] = json!(machine.resource_version);
+            Some(("detach Machine", patch_machine(metadata)))
+        }
+        MachineCommand::Reattach { surplus } => {
+            let note = machines.our_note(machine)?;
+            // The surplus is marked first, or the set might remove the Machine that has the pods. The
+            // value names that Machine, so that a repeat after a crash marks no second one.
+            let value = Some(format!("{}/{}", machines.mark, machine.uid));
+            let pairs = || {
+                machines
+                    .ids_in(&id.namespace)
+                    .filter_map(|id| Some(machines.pair(&id)?.machine.delete_first == value))
+            };
+            let surplus = surplus.clone().map(|name| MachineId { name, ..id.clone() });
+            let surplus = surplus.as_ref().and_then(|id| machines.pair(id));
+            // In a rollout the successor is of another set, and the deployment sees to the numbers.
+            let in_same_set = |it: &Pair| {
+                it.machine
+                    .controller
+                    .iter()
+                    .any(|set| set.uid == note.set.uid)
+            };
+            if let Some(surplus) = surplus.filter(in_same_set)
+                && !pairs().any(|marked| marked)
+            {
+                let metadata = json!({"resourceVersion": surplus.machine.resource_version, "annotations": {DELETE_FIRST: value}});
+                let patch = Patch::Merge(json!({"metadata": metadata}));
+                let request = collection.patch(surplus.name, &PatchParams::default(), &patch);
+                return surplus
+                    .machine
+                    .delete_first
+                    .is_none()
+                    .then_some(("mark surplus Machine", request));
+            }
+            let mut metadata = note.put_back();
+            metadata["resourceVersion"] = json!(machine.resource_version);
+            Some(("put Machine back", patch_machine(metadata)))
         }
         _ => None,
     }

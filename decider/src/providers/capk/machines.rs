@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use decant_core::{
     GuestId,
-    machine::{self, Fence, MachineId, Remediation},
+    machine::{self, Detachment, Fence, MachineId, Remediation},
 };
-use decant_runtime::k8s::Key;
+use decant_runtime::{detached::Detached, k8s::Key};
 
 use super::{
     objects::{KubevirtMachine, Machine},
@@ -127,6 +127,13 @@ impl Machines {
         value.as_ref() == Some(&self.mark)
     }
 
+    pub fn our_note<'a>(&self, machine: &'a Machine) -> Option<&'a Detached> {
+        machine
+            .detached
+            .as_ref()
+            .filter(|note| note.by == self.mark)
+    }
+
     /// As far as the two objects say. The fence, and pauses above the Machine, are not in it.
     pub fn describe(&self, id: &MachineId) -> Option<machine::Machine> {
         let pair = self.pair(id)?;
@@ -147,6 +154,12 @@ impl Machines {
             deleting: machine.deleting,
             skips_drain: machine.skips_drain,
             hooks: machine.hooks.clone(),
+            detachable: machine.note(&self.mark, machine.created).is_some(),
+            detachment: self.our_note(machine).map(|note| Detachment {
+                complete: machine.is_out_of_pool(),
+                newer_than: note.newer_than,
+            }),
+            surplus: machine.delete_first.is_some(),
             remediation: self.remediation(&pair),
             fence: Fence::Unknown,
             eviction: pair.kubevirt_machine.eviction.clone(),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use decant_core::machine::CapkEviction;
+use decant_runtime::detached::{DEPLOYMENT_NAME, DETACHED, Detached, MachineSet, POOL_LABELS};
 use jiff::Timestamp;
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -22,7 +23,8 @@ const DELETE_HOOKS: [&str; 2] = [
 ];
 /// They are shown to people.
 const HOOKS_KEPT: usize = 3;
-const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+/// A MachineSet that has too many removes such a Machine first. It looks only at the key.
+pub const DELETE_FIRST: &str = "cluster.x-k8s.io/delete-machine";
 pub const CAPK_EVICTION: [&str; 3] = [
     "capk.cluster.x-k8s.io/vmi-deletion-grace-time",
     "capk.cluster.x-k8s.io/migration-submitted",
@@ -40,8 +42,12 @@ pub struct Machine {
     /// `None` for a Machine of another provider.
     pub kubevirt_machine: Option<String>,
     pub controller: Option<Reference>,
-    deployment: Option<String>,
     pub labels: BTreeMap<String, String>,
+    pool_labels: BTreeMap<String, String>,
+    /// The note of any installation.
+    pub detached: Option<Detached>,
+    /// The value of [`DELETE_FIRST`].
+    pub delete_first: Option<String>,
     /// By its own annotation or condition. What is above it may be paused as well.
     pub paused: bool,
     pub control_plane: bool,
@@ -159,12 +165,44 @@ impl Machine {
     /// The kind and name of what makes a new Machine in place of a deleted one. A Cluster or
     /// MachinePool does not.
     pub fn pool(&self) -> Option<(&str, &str)> {
+        if let Some(note) = &self.detached {
+            return Some((DEPLOYMENT, note.labels.get(DEPLOYMENT_NAME)?));
+        }
         let owner = self.controller.as_ref()?;
-        match (owner.kind.as_str(), &self.deployment) {
+        match (owner.kind.as_str(), self.pool_labels.get(DEPLOYMENT_NAME)) {
             (SET, Some(deployment)) => Some((DEPLOYMENT, deployment)),
             (kind, _) if kind == SET || kind.ends_with("ControlPlane") => Some((kind, &owner.name)),
             _ => None,
         }
+    }
+
+    /// Nothing selects or owns it any more.
+    pub fn is_out_of_pool(&self) -> bool {
+        self.pool_labels.is_empty() && self.controller.is_none()
+    }
+
+    /// The note to detach it with, if it is a MachineDeployment's. A set of its own may select by
+    /// other labels, and would adopt the Machine again.
+    pub fn note(&self, by: &str, newer_than: Timestamp) -> Option<Detached> {
+        if let Some(note) = &self.detached {
+            return (note.by == by).then(|| note.clone());
+        }
+        let Reference {
+            api_version,
+            name,
+            uid,
+            ..
+        } = self.controller.clone()?;
+        (self.pool()?.0 == DEPLOYMENT).then(|| Detached {
+            by: by.to_owned(),
+            newer_than,
+            labels: self.pool_labels.clone(),
+            set: MachineSet {
+                api_version,
+                name,
+                uid,
+            },
+        })
     }
 }
 
@@ -191,8 +229,16 @@ impl From<Object> for Machine {
                 .owner_references
                 .into_iter()
                 .find(|owner| owner.controller),
-            deployment: metadata.labels.get(DEPLOYMENT_NAME).cloned(),
             labels: metadata.labels.clone(),
+            pool_labels: POOL_LABELS
+                .iter()
+                .filter_map(|key| metadata.labels.remove_entry(*key))
+                .collect(),
+            detached: metadata
+                .annotations
+                .get(DETACHED)
+                .and_then(|note| serde_json::from_str(note).ok()),
+            delete_first: metadata.annotations.get(DELETE_FIRST).cloned(),
             paused,
             control_plane: metadata
                 .labels
