@@ -10,6 +10,7 @@ mod pdb;
 mod queue;
 mod restarts;
 mod scale;
+mod surge;
 
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ pub enum Benchmark {
     Pdb,
     /// The guest actuator's memory and idle load, for one guest and for many
     Guests,
+    /// A full guest's ready replicas while two Machines are replaced, with and without `replaceFirst`
+    Surge,
     /// A change of leader
     Failover,
     /// Forty migratable VMs on one host
@@ -45,6 +48,7 @@ impl Benchmark {
             Self::Drain => drain::run().await,
             Self::Pdb => pdb::run().await,
             Self::Guests => guests::run().await,
+            Self::Surge => surge::run().await,
             Self::Failover => failover::run().await,
             Self::Queue => queue::run().await,
             Self::Restarts => restarts::run().await,
