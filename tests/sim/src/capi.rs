@@ -100,6 +100,9 @@ impl Sim {
                     .allowing_remediation(&self.world, vm, self.agenda.now);
                 (Remediation::SkippedByUs, Remediation::Allowed)
             }
+            MachineCommand::Detach { .. } | MachineCommand::Reattach { .. } => {
+                panic!("no Machine here is detachable")
+            }
             MachineCommand::ClearEviction => {
                 return self.world.edit_machine(vm, |it| it.eviction = None);
             }

@@ -142,6 +142,7 @@ impl PlainPolicy {
             on_no_room: self.stops_in_place.then_some(OnNoRoom::StopInPlace),
             max_unavailable: Some(budget.as_str().into()),
             fallback: Some(self.fallback),
+            replace_first: None,
             unfenced: mode(self.acts_unfenced),
             notice: text(self.notice),
             settle: text(self.settle),

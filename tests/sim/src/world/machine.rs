@@ -69,6 +69,7 @@ impl World {
             remediation: it.remediation,
             fence: it.fence,
             eviction: it.eviction.clone(),
+            ..Default::default()
         })
     }
 

@@ -38,7 +38,7 @@ pub(crate) fn defaults() -> Value {
         },
         "onDrainTimeout": "Force", "maxUnavailable": "10%",
         "migrationAttempts": 2, "onNoRoom": "Wait",
-        "fallback": "Auto", "unfenced": "Observe",
+        "fallback": "Auto", "replaceFirst": false, "unfenced": "Observe",
         "notice": "0s", "settle": "0s", "maxHold": "30m",
         "restartSchedules": [], "freezes": [], "allowVmsFrom": [],
     })

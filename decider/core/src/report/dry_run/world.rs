@@ -109,7 +109,7 @@ impl DryRun {
                         vec![(name.as_ref().into(), Some(node))],
                     ));
                 }
-                
+
                 (vm.capk_machine, vm.node_name) = (Some(name.clone()), Some(name.as_ref().into()));
                 self.apply(Input::Machine(
                     MachineId {
