@@ -188,6 +188,12 @@ spec:
                 x-kubernetes-validations:
                 - message: write Wait or StopInPlace
                   rule: self in ["Wait", "StopInPlace"]
+              replaceFirst:
+                description: |-
+                  Where a MachineDeployment's Machine is replaced, have its successor Ready before the drain
+                  begins. Default: false.
+                nullable: true
+                type: boolean
               restartSchedules:
                 description: "Drains begin only inside one of these. Default: at any time. Migrations are exempt."
                 items:

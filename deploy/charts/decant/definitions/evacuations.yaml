@@ -146,6 +146,9 @@ spec:
                     type: integer
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              awaitingSuccessor:
+                description: The drain has not begun, since that successor is not Ready yet.
+                type: boolean
               behindOthers:
                 description: Other migrations fill KubeVirt's slots, so the submission window does not run.
                 type: boolean
@@ -210,6 +213,28 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              detached:
+                description: "Under replaceFirst: the Machine that is detached from its pool, and its successor."
+                nullable: true
+                properties:
+                  by:
+                    description: The KubevirtMachine that took its place.
+                    nullable: true
+                    type: string
+                  machineUid:
+                    type: string
+                  newerThan:
+                    description: The creation time of the pool's newest Machine before the delete.
+                    format: date-time
+                    type: string
+                  pool:
+                    type: string
+                required:
+                - machineUid
+                - newerThan
+                - pool
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               drain:
                 description: How far the drain has come. Each list holds ten items at most.
                 nullable: true
@@ -450,6 +475,10 @@ spec:
                   The mark may not stand for a drain, so the VM is restarted only once the host
                   is cordoned.
                 type: boolean
+              noSuccessor:
+                description: Why no successor became Ready, after which the Machine was put back.
+                nullable: true
+                type: string
               node:
                 description: The guest node, as it was before the restart.
                 nullable: true
