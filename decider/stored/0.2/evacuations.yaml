@@ -133,3 +133,27 @@ items:
     - {type: Finished, status: "False", reason: Restarting, message: "", observedGeneration: 4, lastTransitionTime: "2027-01-04T10:00:00Z"}
     epoch: 5120
     revision: 4
+- apiVersion: decant.dev/v1alpha1
+  kind: Evacuation
+  metadata: {name: surging-6c7b8a9f0e}
+  spec:
+    infra: infra
+    host: host-3
+    guest: team-d/full
+    vmi: {namespace: team-d, name: surging, uid: 7b1f2a63-0008-4000-8000-000000000008}
+    attempt: 1
+    machine: surging
+  status:
+    version: 2
+    phase: Draining
+    reason: AwaitingSuccessor
+    message: the drain begins when the Machine has a successor
+    deadline: "2027-01-04T10:15:00Z"
+    startedAt: "2027-01-04T10:00:00Z"
+    phaseSince: "2027-01-04T10:00:00Z"
+    fallback: {cause: NotMigratable, message: "the VMI cannot migrate: DisksNotLiveMigratable", at: "2027-01-04T10:00:00Z"}
+    detached: {machineUid: 7b1f2a63-0009-4000-8000-000000000009, pool: MachineDeployment/workers, newerThan: "2026-11-01T00:00:00Z", by: workers-m4q8z}
+    awaitingSuccessor: true
+    noSuccessor: the new Machine workers-b2n6v has no VM
+    epoch: 5120
+    revision: 3

@@ -10,3 +10,4 @@ items:
     guests: ["stored/*"]
     migrationAttempts: 3
     onNoRoom: StopInPlace
+    replaceFirst: true
