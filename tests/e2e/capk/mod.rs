@@ -6,6 +6,7 @@ mod members;
 mod pools;
 mod remediation;
 mod replace;
+mod side_by_side;
 mod surge;
 mod take_over;
 
@@ -73,4 +74,14 @@ async fn planned(s: &Scenario) -> Result<PlannedVm> {
     let hosts = vec![s.hosts[0].clone()];
     let plan = s.api().await?.plan(PlanRequest { hosts }).await?;
     plan.into_inner().vms.pop().context("the plan is empty")
+}
+
+/// As a launcher pod that is slow to go, this keeps a finished VMI in CAPK's sight.
+async fn hold_vmi(s: &Scenario, vm: &str, held: bool) -> Result<()> {
+    let edit = |vmi: &mut Value| {
+        let finalizers = vmi["metadata"]["finalizers"].as_array_mut().unwrap();
+        finalizers.retain(|it| it != "test.decant.dev/slow");
+        finalizers.extend(held.then(|| "test.decant.dev/slow".into()));
+    };
+    s.infra.update(kind::VMI, &s.namespace, vm, edit).await
 }

@@ -99,15 +99,7 @@ fn a_restart_does_not_fail_the_machine_and_a_vm_that_stops_by_itself_still_does(
     run(async {
         let s = scenario(json!({})).await?;
         let capk = fenced(&s, Release::V0_1_10).await?;
-        // As a launcher pod that is slow to go, this keeps the finished VMI in CAPK's sight.
-        let hold = async |held: bool| {
-            let edit = |vmi: &mut Value| {
-                let finalizers = vmi["metadata"]["finalizers"].as_array_mut().unwrap();
-                finalizers.retain(|it| it != "test.decant.dev/slow");
-                finalizers.extend(held.then(|| "test.decant.dev/slow".into()));
-            };
-            s.infra.update(kind::VMI, &s.namespace, "a", edit).await
-        };
+        let hold = async |held| hold_vmi(&s, "a", held).await;
         capk.add(Vm::new("a").not_migratable().run_strategy("RerunOnFailure"))
             .await?;
         // Someone else's annotation holds the health check off, and not the failure.
