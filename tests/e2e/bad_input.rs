@@ -141,6 +141,7 @@ fn a_malformed_object_is_reported_and_skipped() {
             .update(kind::CRD, "", "evacuations.decant.dev", |crd| {
                 crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] =
                     json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+                crd["spec"]["versions"][0]["selectableFields"] = json!([]);
             })
             .await?;
         let record = json!({"metadata": {"name": "broken-record"}, "spec": {"vmi": 7}});

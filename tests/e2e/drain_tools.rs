@@ -1,11 +1,7 @@
 //! Tools that drain a host under a taint, or that give up and try again.
 
 use anyhow::{Result, ensure};
-use decant_tests::{
-    Object, Scenario, harness::Program, kubevirt::Migration, process::Output, run, secs,
-    tools::Tool,
-};
-use serde_json::json;
+use decant_tests::{Object, Scenario, harness::Program, kubevirt::Migration, run};
 
 /// A mark that the decider did not see arrive restarts a VM only while its host is being drained.
 async fn is_a_cordon(taint: &str) -> Result<()> {
@@ -59,29 +55,5 @@ fn a_mark_that_kubevirt_would_not_clear_under_its_taint_is_cleared_once_that_has
         s.wait_unmarked("a").await?;
         assert_eq!(s.evacuations().await?.len(), 1);
         Ok(())
-    });
-}
-
-#[test]
-fn a_drain_that_times_out_within_the_notice_and_is_tried_again_gets_there() {
-    run(async {
-        let s = Scenario::setup()
-            .policy(json!({"notice": "15s"}))
-            .start()
-            .await?;
-        s.add([s.vm("a").not_migratable()]).await?;
-        let mut tries = 0;
-        while s.deleted().is_empty() {
-            tries += 1;
-            ensure!(tries <= 6, "each try began the notice afresh");
-            let mut kubectl = s.infra.command(Tool::Kubectl)?;
-            Output::of(kubectl.args(["drain", &s.hosts[0], "--timeout=8s"])).await?;
-            s.infra.set_cordon(&s.hosts[0], false).await?;
-            tokio::time::sleep(secs(1)).await;
-        }
-        assert!(tries > 1);
-        let first = s.evacuations().await?[0].time("/status/startedAt")?;
-        assert!(s.journal().deletions[0].at >= first + secs(15));
-        s.reaches("a", "Restarted/Recovered").await.map(drop)
     });
 }

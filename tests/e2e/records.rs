@@ -88,8 +88,10 @@ fn the_decider_is_killed_in_each_phase_of_a_fallback() {
         s.guest().unblock_drain("a").await?;
         survives(&mut s, "Restarting/AwaitingNode").await?;
         let_boot(&s, "a");
-        s.reaches("a", "Restarted/Recovered").await?;
-        assert_eq!(s.journal().migrations.len(), 1);
+        let ended = s.reaches("a", "Restarted/Recovered").await?;
+        // Two attempts and the try after the drain, and one more if the hold lasted long enough.
+        let looks = ended["status"]["attempts"]["secondLooks"].as_u64().unwrap();
+        assert_eq!(s.journal().migrations.len() as u64, 3 + looks);
         assert_drained_first(&s, "a");
         Ok(())
     });

@@ -77,7 +77,13 @@ fn a_drain_that_times_out_within_the_notice_gets_through_on_a_later_try() {
         let (start, mut tries) = (Timestamp::now(), 0);
         loop {
             tries += 1;
-            let drain = ["drain", &s.hosts[0], "--ignore-daemonsets", "--timeout=8s"];
+            let drain = [
+                "drain",
+                &s.hosts[0],
+                "--ignore-daemonsets",
+                "--delete-emptydir-data",
+                "--timeout=8s",
+            ];
             if s.infra.kubectl(&drain).await?.code == Some(0) || !s.deleted().is_empty() {
                 break;
             }

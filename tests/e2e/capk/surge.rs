@@ -1,6 +1,10 @@
 //! `replaceFirst`: the successor is Ready before the drain.
 
-use decant_tests::{Object, capk::Owner, run};
+use decant_tests::{
+    Object,
+    capk::{DELETE_FIRST, Owner, annotation},
+    run,
+};
 
 use super::*;
 use crate::{cli, support::NONE};
@@ -88,13 +92,13 @@ fn a_cancel_puts_the_machine_back_and_removes_its_successor() {
     run(async {
         let s = scenario(json!({"replaceFirst": true})).await?;
         let capk = stalled(&s).await?;
-        capk.beside(async {
-            capk.machine("a-next", |_| true).await?;
-            s.infra.set_cordon(&s.hosts[0], false).await?;
-            s.reaches("a", "Cancelled").await?;
-            is_undone(&s, &capk).await
-        })
-        .await
+        capk.beside(async { capk.machine("a-next", |_| true).await })
+            .await?;
+        s.infra.set_cordon(&s.hosts[0], false).await?;
+        capk.machine("a", is_back).await?;
+        let successor = capk.machine("a-next", |_| true).await?;
+        assert!(annotation(&successor, DELETE_FIRST).is_some());
+        capk.beside(is_undone(&s, &capk)).await
     });
 }
 
@@ -124,7 +128,6 @@ fn without_a_decider_doctor_names_a_detached_machine_and_its_fix_works() {
         let args = [
             "doctor",
             "-ojson",
-            "--timeout=2s",
             "--kubeconfig",
             &kubeconfig,
             "-n",

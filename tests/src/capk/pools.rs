@@ -49,6 +49,10 @@ pub(super) fn pool_of(machine: &Value) -> Option<Owner> {
     }
 }
 
+fn is_detached(machine: &Value) -> bool {
+    pool_of(machine).is_none() && annotation(machine, "decant.dev/detached").is_some()
+}
+
 pub(super) fn vm_of(machine: &Value) -> &str {
     machine.text("/spec/infrastructureRef/name")
 }
@@ -192,7 +196,9 @@ impl Capk<'_> {
             (Owner::ControlPlane, Owner::ControlPlane),
         ] {
             let machines: Vec<_> = all.iter().filter(|it| pool_of(it) == Some(pool)).collect();
-            let unused = machines.is_empty() && self.memory().gone.is_empty();
+            let unused = machines.is_empty()
+                && self.memory().gone.is_empty()
+                && !all.iter().any(is_detached);
             if unused || self.is_paused(replaces).await? {
                 continue;
             }
@@ -230,9 +236,9 @@ impl Capk<'_> {
             };
             // A Machine that has lost its labels and its owner no longer counts either.
             let has_successor = |vm: &str| all.iter().any(|it| vm_of(it) == format!("{vm}-next"));
-            let mut detached = all
-                .iter()
-                .filter(|it| pool_of(it).is_none() && !has_successor(vm_of(it)));
+            let mut detached = all.iter().filter(|it| {
+                pool == Owner::Deployment && is_detached(it) && !has_successor(vm_of(it))
+            });
             gone = gone.or_else(|| Some((pool, vm_of(detached.next()?).to_owned())));
             if let Some((_, vm)) = gone {
                 self.succeed(pool, &vm).await?;
@@ -243,8 +249,7 @@ impl Capk<'_> {
                 (
                     it.terminating(),
                     annotation(it, DELETE_FIRST).is_some(),
-                    // The real default is a random one. The oldest is the worst that this can be.
-                    std::cmp::Reverse(created),
+                    created,
                 )
             };
             let victim = machines.iter().max_by_key(first).context("no Machine")?;

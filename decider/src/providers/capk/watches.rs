@@ -12,6 +12,10 @@ pub const MACHINES: &str = "machines";
 const V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
 const V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "each is handled at once, and none is queued"
+)]
 pub enum Change {
     /// An object as it is now, or `None` once it is gone.
     Machine(Key, Option<Machine>),
