@@ -245,3 +245,18 @@ fn a_new_leader_leaves_remediation_off_until_it_sees_the_vm() {
     b.tell(Input::MachinesSynced(true));
     assert_eq!(machine_command(&b, "a"), None);
 }
+
+#[test]
+fn a_machine_is_not_deleted_if_its_pool_is_paused_after_the_decision() {
+    let mut b = deleting("Replace");
+    b.confirm("a");
+    b.machine("a", |it| it.paused = true);
+    assert_eq!(b.state("a"), "Restarting/CannotStart");
+    assert_eq!(machine_command(&b, "a"), None);
+    b.machine("a", |it| it.paused = false);
+    b.confirm("a");
+    assert!(matches!(
+        machine_command(&b, "a"),
+        Some(MachineCommand::Delete { .. })
+    ));
+}

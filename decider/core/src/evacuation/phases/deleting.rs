@@ -149,11 +149,23 @@ impl Deleting {
         note_pinning(facts, cx, it);
         let shut;
         (shut, facts.tenant.stalled_since) = gates::at_delete(facts, cx, it);
-        let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
+        // The gates would restart a VM whose pool is paused, but this one's Machine is to be deleted.
+        let paused = self.takedown.replacing
+            && !facts.orders.forced
+            && cx.machine().is_some_and(|it| it.paused);
+        let paused = paused.then(|| {
+            (
+                Wait::CannotStart("Cluster API is paused".to_owned()),
+                Effect::CallsOff,
+            )
+        });
+        let shut = shut
+            .or(paused)
+            .filter(|_| !fault!("no-gates-after-decision"));
         if self.is_held() || shut.is_some() {
             self.takedown.stop_window();
         }
-        if self.is_held() && shut.is_none() {
+        if self.is_held() && shut.is_none() && facts.detached.is_none() {
             // A Machine that was made while the VM still ran is in another's place.
             self.takedown.machine = machine_of(cx).or(self.takedown.machine.take());
         }
