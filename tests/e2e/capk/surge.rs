@@ -133,7 +133,7 @@ fn without_a_decider_doctor_names_a_detached_machine_and_its_fix_works() {
             "-n",
             &s.install.namespace,
         ];
-        let answer = cli::json(s.decant(&args).await?, 1)?;
+        let answer = cli::json(s.decant(&args).await?, 3)?;
         let mut findings = answer.items("/findings").iter();
         let found = findings
             .find(|it| it["check"] == "machines")
