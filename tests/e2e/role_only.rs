@@ -9,7 +9,7 @@ use crate::{
     support::{NONE, assert_drained_first},
 };
 
-async fn scenario() -> Result<Scenario> {
+pub async fn scenario() -> Result<Scenario> {
     let mut s = Scenario::setup().start().await?;
     s.infra_agent.terminate().await?;
     s.infra_agent = s

@@ -1,9 +1,7 @@
 //! No VM is taken down unless a host will take it and KubeVirt will start it.
 
 use anyhow::{Result, ensure};
-use decant_tests::{
-    Object, Scenario, eventually, harness::INFRA, kubevirt::Settings, run, secs, stays,
-};
+use decant_tests::{Object, Scenario, eventually, kubevirt::Settings, run, secs, stays};
 use serde_json::json;
 
 use crate::support::*;
@@ -229,14 +227,7 @@ fn a_migratable_vm_without_room_is_migrated_when_room_comes_back() {
 #[test]
 fn where_pods_cannot_be_seen_the_plan_says_so_and_the_evacuation_goes_on() {
     run(async {
-        let mut s = Scenario::setup().start().await?;
-        s.infra_agent.terminate().await?;
-        s.infra_agent = s
-            .install
-            .role_only_actuator(INFRA, &s.pool, s.infra_link.addr)
-            .await?
-            .start()?;
-        s.infra_agent.ready().await?;
+        let s = crate::role_only::scenario().await?;
         s.add([s.vm("a").not_migratable()]).await?;
         s.set_memory(1, FULL).await?;
         plan_says(&s, &[0], 0, "unchecked: no right").await?;
