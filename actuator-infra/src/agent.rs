@@ -134,7 +134,7 @@ impl Agent {
                     generation: command.generation,
                     outcome: Outcome::Refused.into(),
                     message: "the command is not about the VM of its key".into(),
-                    drain: None,
+                    ..Report::default()
                 };
                 self.send(Message::Report(refusal)).await;
                 None

@@ -59,6 +59,10 @@ pub struct Flags {
     )]
     breaker_namespaces: NonZeroUsize,
 
+    /// How long a host of a maintenance may take to drain, to reboot or to recover before it alerts
+    #[arg(long, env = "DECANT_HOST_TIMEOUT", value_name = "DURATION", default_value = "30m", value_parser = duration)]
+    host_timeout: SignedDuration,
+
     #[command(flatten)]
     pub service: flags::Service,
 
@@ -90,6 +94,7 @@ impl Flags {
             retention_count: self.retention_count,
             breaker_failures: self.breaker_failures.get(),
             breaker_namespaces: self.breaker_namespaces.get(),
+            host_timeout: self.host_timeout,
         }
     }
 }

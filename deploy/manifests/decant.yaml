@@ -235,6 +235,22 @@ rules:
     verbs:
     - patch
   - apiGroups:
+    - decant.dev
+    resources:
+    - hostmaintenances
+    verbs:
+    - list
+    - watch
+    - create
+    - patch
+    - delete
+  - apiGroups:
+    - decant.dev
+    resources:
+    - hostmaintenances/status
+    verbs:
+    - patch
+  - apiGroups:
     - cluster.x-k8s.io
     resources:
     - machines

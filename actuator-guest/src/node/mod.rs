@@ -144,6 +144,8 @@ impl From<Wire> for Node {
             .map(|volume| volume.name);
         Self {
             seen: v1::Node {
+                restart_allowed: false,
+                trouble: String::new(),
                 name: metadata.name.clone(),
                 provider_id: field(&spec.provider_id),
                 instance_id: label("node.kubernetes.io/instance-id"),

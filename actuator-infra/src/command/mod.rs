@@ -255,7 +255,7 @@ impl Commands {
             generation: task.command.generation,
             outcome: verdict.outcome.into(),
             message: text::line(&verdict.message),
-            drain: None,
+            ..Report::default()
         };
         if task.report.as_ref() == Some(&report) {
             return None;

@@ -180,6 +180,7 @@ impl Entry {
                 .or(self.vm.as_ref().map(|vm| &vm.firmware_uuid))
                 .cloned()
                 .unwrap_or_default(),
+            ..v1::Vm::default()
         })
     }
 }

@@ -483,6 +483,7 @@ fn describe_host(host: &Host) -> v1::Host {
         name: host.name.clone(),
         cordoned: host.is_drained(),
         drain_taint: taint.unwrap_or_default(),
+        ..v1::Host::default()
     }
 }
 

@@ -1,9 +1,9 @@
-//! What the core asks of agents: one desired state for each VM, node and Machine.
+//! What the core asks of agents: one desired state for each VM, node, Machine and host.
 
 use jiff::Timestamp;
 
 use crate::{
-    EvacuationId, GuestId, HostName, NodeName, VmId, VmiUid,
+    EvacuationId, GuestId, HostId, HostName, MaintenanceName, NodeName, VmId, VmiUid,
     machine::{MachineCommand, MachineId},
     view::{Cordon, Report},
 };
@@ -13,11 +13,12 @@ pub enum Target {
     Vm(VmId),
     Node(GuestId, NodeName),
     Machine(MachineId),
+    Host(HostId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Command {
-    /// `None` for a clean-up that no record explains.
+    /// `None` for a host, and for a clean-up that no record explains.
     pub evacuation: Option<EvacuationId>,
     pub action: Action,
 }
@@ -27,6 +28,7 @@ pub enum Action {
     Vm(VmCommand),
     Node(NodeCommand),
     Machine(MachineCommand),
+    Host(HostCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +74,33 @@ pub struct DrainWindow {
     pub start: Timestamp,
     pub deadline: Timestamp,
     pub force: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostCommand {
+    pub maintenance: MaintenanceName,
+    pub intent: HostIntent,
+    pub survey: Option<SurveyRequest>,
+}
+
+/// See `decant.v1.HostIntent` for what an actuator does about each. Where maintenances share a host,
+/// the last in this order counts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HostIntent {
+    Release,
+    Await { steer: bool },
+    Cordon,
+    Signal { boot_id: String },
+    Drain,
+}
+
+/// The last two fields only tell one request from another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SurveyRequest {
+    /// The hosts that are being emptied, whose VMs compete for room.
+    pub beside: Vec<HostName>,
+    pub hosts_out: usize,
+    pub asked_at: Timestamp,
 }
 
 /// A change of command, to be sent in order. `None` withdraws the target's command.

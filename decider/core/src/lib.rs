@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `model` | What is known of the clusters, indexed |
 //! | `evacuation` | The life of one evacuation: its phases, and the gates that can hold it back |
+//! | `maintenance` | Which hosts are emptied when |
 //! | `cleanup` | Undoing what no record asks for |
 //! | `engine` | What to decide again, and when; no command is sent before its record is stored |
 //! | `report` | Advice, diagnosis and dry runs, on a snapshot |
@@ -18,6 +19,7 @@ pub mod command;
 mod engine;
 mod evacuation;
 mod index;
+pub mod maintenance;
 mod model;
 mod report;
 #[cfg(test)]
@@ -25,12 +27,17 @@ mod tests;
 
 pub use self::{
     engine::{Control, Core, Input, Output, Settings, Written},
-    evacuation::{orders::OrderRefused, record},
+    evacuation::{
+        orders::OrderRefused,
+        outlook::{Gate, Outlook},
+        record,
+    },
     model::{id::*, machine, policy, view},
     report::{
         advice::Advice,
         diagnose::{Check, Finding},
         inventory::HostSummary,
-        plan,
+        pace::Pace,
+        plan, roll,
     },
 };

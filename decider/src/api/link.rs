@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use decant_core::{
-    Input, NodeName,
+    HostId, Input, NodeName,
     command::Target,
     view::{InfraUpdate, Node},
 };
@@ -267,14 +267,24 @@ impl Link {
             }
             (Message::Report(report), subject) => {
                 let target = match subject {
-                    Subject::Infra(infra) => {
-                        let (namespace, name) = report.key.split_once('/').unwrap_or_default();
-                        Target::Vm(inbound::vm_id(infra, namespace, name))
-                    }
+                    Subject::Infra(infra) => match report.key.split_once('/') {
+                        Some((namespace, name)) => {
+                            Target::Vm(inbound::vm_id(infra, namespace, name))
+                        }
+                        None => Target::Host(HostId {
+                            infra: infra.clone(),
+                            name: inbound::name(&report.key).into(),
+                        }),
+                    },
                     Subject::Guest(guest) => {
                         Target::Node(guest.clone(), inbound::name(&report.key).into())
                     }
                 };
+                if let (Target::Host(host), Some(survey)) = (&target, &report.survey) {
+                    let survey = inbound::survey(&host.infra, survey);
+                    self.apply(Input::Survey(host.clone(), report.generation, survey))
+                        .await?;
+                }
                 self.apply(Input::Report(
                     target,
                     report.generation,

@@ -3,17 +3,19 @@
 mod agent_findings;
 mod diagnose;
 mod link;
+mod maintenances;
 mod names;
 mod new_term;
 mod orders;
 mod plan;
+mod plan_roll;
 mod read;
 
 use decant_core::record::OrderKind;
 use decant_proto::v1::{
     agent_service_server::AgentService, decider_service_server::DeciderService, *,
 };
-use decant_runtime::lease::Leadership;
+use decant_runtime::{grpc::Peer, lease::Leadership};
 use futures::stream::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -147,6 +149,82 @@ impl DeciderService for DeciderApi {
         let plan = || plan::plan(&self.handle, &self.plans, request.get_ref().clone());
         let plan = self.new_term.patiently(|_| false, plan);
         plan.await.map(Response::new)
+    }
+
+    async fn plan_roll(&self, request: Request<PlanRollRequest>) -> Answer<PlanRollResponse> {
+        let plan = || plan_roll::plan(&self.handle, &self.plans, request.get_ref().clone());
+        self.new_term
+            .patiently(|_| false, plan)
+            .await
+            .map(Response::new)
+    }
+
+    async fn list_maintenances(
+        &self,
+        request: Request<ListMaintenancesRequest>,
+    ) -> Answer<ListMaintenancesResponse> {
+        self.read(request, maintenances::list, |_| false).await
+    }
+
+    async fn start_maintenance(
+        &self,
+        request: Request<StartMaintenanceRequest>,
+    ) -> Answer<StartMaintenanceResponse> {
+        let (by, request) = (Peer::of(&request)?.to_string(), request.into_inner());
+        let start = || maintenances::start(&self.handle, request.clone());
+        let it = self.new_term.patiently(|_| false, start).await?;
+        tracing::info!(
+            maintenance = it.name,
+            by,
+            "an operator has started a maintenance"
+        );
+        Ok(Response::new(StartMaintenanceResponse {
+            maintenance: Some(it),
+        }))
+    }
+
+    async fn pause_maintenance(
+        &self,
+        request: Request<PauseMaintenanceRequest>,
+    ) -> Answer<PauseMaintenanceResponse> {
+        let (by, paused) = (Peer::of(&request)?.to_string(), request.get_ref().paused);
+        let it = maintenances::pause(&self.handle, request.into_inner()).await?;
+        tracing::info!(
+            maintenance = it.name,
+            by,
+            paused,
+            "an operator has paused or resumed a maintenance"
+        );
+        Ok(Response::new(PauseMaintenanceResponse {
+            maintenance: Some(it),
+        }))
+    }
+
+    async fn release_host(
+        &self,
+        request: Request<ReleaseHostRequest>,
+    ) -> Answer<ReleaseHostResponse> {
+        let caller = Caller::of(&request, &request.get_ref().reason)?;
+        let it = maintenances::release(&self.handle, caller, request.into_inner()).await?;
+        Ok(Response::new(ReleaseHostResponse {
+            maintenance: Some(it),
+        }))
+    }
+
+    async fn cancel_maintenance(
+        &self,
+        request: Request<CancelMaintenanceRequest>,
+    ) -> Answer<CancelMaintenanceResponse> {
+        let by = Peer::of(&request)?.to_string();
+        let it = maintenances::cancel(&self.handle, request.into_inner().name).await?;
+        tracing::info!(
+            maintenance = it.name,
+            by,
+            "an operator has cancelled a maintenance"
+        );
+        Ok(Response::new(CancelMaintenanceResponse {
+            maintenance: Some(it),
+        }))
     }
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Answer<CancelResponse> {

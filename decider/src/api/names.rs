@@ -1,8 +1,15 @@
 //! From what a person typed to what they meant. A name that fits several things is never guessed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use decant_core::{Core, GuestId, HostId, InfraName, VmId, record::Record};
+use decant_core::{
+    Core, GuestId, HostId, InfraName, VmId,
+    maintenance::{Maintenance, Spec},
+    record::Record,
+};
 use decant_runtime::text;
 use tonic::{Code, Status};
 
@@ -23,7 +30,7 @@ pub fn host(core: &Core, typed: &str) -> Result<HostId, Status> {
 }
 
 /// What is not found may be in an infra cluster that cannot be seen (invariant 11).
-fn unless_unseen(core: &Core, typed: &str, status: Status) -> Status {
+pub fn unless_unseen(core: &Core, typed: &str, status: Status) -> Status {
     let infras = core.infras();
     let is_away = |infra: &&InfraName| {
         let any_host = HostId {
@@ -80,6 +87,63 @@ pub fn infra(core: &Core, typed: &str) -> Result<InfraName, Status> {
             infras
                 .into_iter()
                 .map(|infra| (infra.to_string(), infra.clone())),
+        ),
+    }
+}
+
+/// Replaces the typed names of a spec by those of the hosts that they mean, all of one infra cluster.
+pub fn resolve_hosts(core: &Core, spec: &mut Spec) -> Result<(), Status> {
+    if let Some(typed) = &spec.infra {
+        spec.infra =
+            Some(infra(core, typed.as_str()).map_err(|status| unless_unseen(core, "", status))?);
+    }
+    let Some(names) = &mut spec.hosts else {
+        return Ok(());
+    };
+    let qualify = |name: &decant_core::HostName| match &spec.infra {
+        Some(infra) if !name.as_str().contains('/') => format!("{infra}/{name}"),
+        _ => name.to_string(),
+    };
+    let found = hosts(core, &names.iter().map(qualify).collect::<Vec<_>>())?;
+    let infras: BTreeSet<_> = found
+        .iter()
+        .map(|it| &it.infra)
+        .chain(&spec.infra)
+        .collect();
+    if infras.len() > 1 {
+        return Err(Status::invalid_argument(
+            "the hosts of a maintenance must be of one infra cluster",
+        ));
+    }
+    spec.infra = infras.first().map(|it| InfraName::clone(it));
+    *names = found.into_iter().map(|it| it.name).collect();
+    Ok(())
+}
+
+/// Without a name, it is the only one that `is_meant` picks.
+pub fn maintenance(
+    core: &Core,
+    typed: &str,
+    is_meant: impl Fn(&Maintenance) -> bool,
+) -> Result<Arc<Maintenance>, Status> {
+    let meant: Vec<_> = core.maintenances().filter(|it| is_meant(it)).collect();
+    match (typed, &meant[..]) {
+        _ if core.maintenances().next().is_none() => {
+            Err(Status::not_found("there is no maintenance"))
+        }
+        ("", []) => Err(Status::not_found(
+            "no maintenance that is under way fits; see `decant maintenance status`",
+        )),
+        ("", [only]) => Ok(Arc::clone(only)),
+        ("", _) => Err(Status::invalid_argument(format!(
+            "name one of the maintenances: {}",
+            list(meant.iter().map(|it| it.name.as_str()), CHOICES)
+        ))),
+        _ => pick(
+            "maintenance",
+            typed,
+            core.maintenances()
+                .map(|it| (it.name.to_string(), it.clone())),
         ),
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Long enough for a write that is under way to time out, and for the next to go through.
-const STORE_WAIT: Duration = Duration::from_secs(20);
+pub const STORE_WAIT: Duration = Duration::from_secs(20);
 
 /// Who orders, and why.
 pub struct Caller {
@@ -36,7 +36,7 @@ impl Caller {
         })
     }
 
-    fn sign(self, action: OrderKind, at: Timestamp) -> Order {
+    pub fn sign(self, action: OrderKind, at: Timestamp) -> Order {
         Order {
             action,
             by: self.by,
@@ -58,7 +58,7 @@ impl Caller {
             let record = leader.core.record(&id).ok_or_else(|| {
                 Status::not_found(format!("evacuation {id} has just been removed"))
             })?;
-            let before = outbound::evacuation(&leader.core, record);
+            let before = outbound::evacuation(&leader.core, record, leader.clock.now());
             let order = self.sign(action, leader.clock.now());
             let (by, reason) = (order.by.clone(), order.reason.clone());
             let action = leader.core.order(&id, order).map_err(|refusal| {

@@ -8,7 +8,10 @@ use decant_core::{
 };
 use decant_proto::v1::{self as pb, answer, question};
 use futures::{StreamExt, stream};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
 use tonic::Status;
 
 use super::names;
@@ -20,9 +23,9 @@ use crate::{
 /// The most hosts that one request may name.
 const HOSTS: usize = 1000;
 /// For all questions together, so that guests that do not answer cannot hold a plan up for long.
-const ANSWER_WAIT: Duration = Duration::from_secs(20);
-const QUESTIONS_AT_ONCE: usize = 32;
-const WRONG_ANSWER: &str = "the agent answered another question";
+pub const ANSWER_WAIT: Duration = Duration::from_secs(20);
+pub const QUESTIONS_AT_ONCE: usize = 32;
+pub const WRONG_ANSWER: &str = "the agent answered another question";
 
 pub async fn plan(
     handle: &LeaderHandle,
@@ -53,17 +56,21 @@ pub async fn plan(
         .collect()
         .await;
     let Snapshot { core, clock, .. } = mailbox.ask(|leader| leader.snapshot()).await?;
-    let plan = planner.run(move || Ok(core.plan(subjects, clock.now())));
+    let (unhandled, now) = (unhandled(&core, &hosts), clock.now());
+    let plan = planner.run(move || Ok(core.plan(subjects, now)));
     let plan = plan.await?;
 
     let longest: Option<Vec<_>> = plan.iter().map(|planned| planned.longest).collect();
     Ok(pb::PlanResponse {
-        blocked: plan
-            .iter()
-            .any(|planned| planned.action == PlannedAction::Blocked || !planned.errors.is_empty()),
+        blocked: !unhandled.is_empty()
+            || plan.iter().any(|planned| {
+                planned.action == PlannedAction::Blocked || !planned.errors.is_empty()
+            }),
         longest: longest.map(|all| outbound::duration(all.into_iter().max().unwrap_or_default())),
         vms: plan.into_iter().map(outbound::planned).collect(),
         other_vms,
+        unhandled,
+        now: Some(decant_proto::timestamp(now)),
     })
 }
 
@@ -81,6 +88,36 @@ fn other_vms(core: &Core, hosts: &BTreeSet<HostId>) -> Result<Vec<pb::VmName>, S
         others.extend(host.other_vms.into_iter().map(outbound::vm_name));
     }
     Ok(others)
+}
+
+pub async fn answer_by(
+    until: Instant,
+    asked: Result<oneshot::Receiver<answer::Result>, Status>,
+) -> Result<answer::Result, String> {
+    match timeout_at(until, asked.map_err(|status| status.message().to_owned())?).await {
+        Ok(Ok(answer::Result::Error(cause))) => Err(inbound::message(&cause)),
+        Ok(Ok(result)) => Ok(result),
+        _ => Err("the agent did not answer".to_owned()),
+    }
+}
+
+fn unhandled(core: &Core, hosts: &BTreeSet<HostId>) -> Vec<pb::UnhandledVm> {
+    let others = hosts.iter().flat_map(|host| {
+        core.host(host)
+            .other_vms
+            .into_iter()
+            .map(move |vm| (host, vm))
+    });
+    let unhandled = others.filter_map(|(host, vm)| {
+        let how = core.unhandled(vm)?;
+        Some(pb::UnhandledVm {
+            vm: Some(outbound::vm_name(vm)),
+            host: host.name.to_string(),
+            message: how.message().to_owned(),
+            fix: how.fix().to_owned(),
+        })
+    });
+    unhandled.collect()
 }
 
 async fn inquire(
@@ -109,13 +146,8 @@ async fn inquire(
                     },
                 )
             })
-            .await
-            .map_err(|status| status.message().to_owned())?;
-        match timeout_at(until, answer).await {
-            Ok(Ok(answer::Result::Error(cause))) => Err(inbound::message(&cause)),
-            Ok(Ok(result)) => Ok(result),
-            _ => Err("the agent did not answer".to_owned()),
-        }
+            .await;
+        answer_by(until, answer).await
     };
     let preflight = async {
         let leaving = hosts.iter().filter(|host| host.infra == subject.vm.infra);

@@ -114,7 +114,7 @@ pub fn list_evacuations(
             page.next_page_token = last;
             break;
         }
-        let evacuation = outbound::evacuation(&snapshot.core, record);
+        let evacuation = outbound::evacuation(&snapshot.core, record, snapshot.clock.now());
         (bytes, last) = (bytes + prost::Message::encoded_len(&evacuation), token);
         page.evacuations.push(evacuation);
     }
@@ -132,10 +132,10 @@ pub fn get_evacuation(
     earlier.sort_by_key(|it| Reverse(it.status.started_at));
     let earlier = earlier.into_iter().take(EARLIER);
     Ok(GetEvacuationResponse {
-        evacuation: Some(outbound::evacuation(core, record)),
+        evacuation: Some(outbound::evacuation(core, record, snapshot.clock.now())),
         now: Some(timestamp(snapshot.clock.now())),
         earlier: earlier
-            .map(|it| brief(outbound::evacuation(core, it)))
+            .map(|it| brief(outbound::evacuation(core, it, snapshot.clock.now())))
             .collect(),
     })
 }
@@ -179,7 +179,9 @@ pub fn watch_evacuations(
     let present: Vec<_> = selection
         .records(core)
         .into_iter()
-        .map(|(_, record)| Event::Evacuation(outbound::evacuation(core, record)))
+        .map(|(_, record)| {
+            Event::Evacuation(outbound::evacuation(core, record, snapshot.clock.now()))
+        })
         .collect();
     let changes = BroadcastStream::new(changes).filter_map(move |change| {
         ready(match change.as_deref() {
@@ -236,13 +238,14 @@ pub fn list_hosts(
         let evacuations = host
             .evacuations
             .iter()
-            .map(|record| outbound::evacuation(core, record));
+            .map(|record| outbound::evacuation(core, record, snapshot.clock.now()));
         HostStatus {
             infra: id.infra.to_string(),
             name: id.name.to_string(),
             cordoned: host.cordoned,
             stale: host.stale,
             clear: host.vms.is_empty() && !host.stale,
+            empty: host.vms.is_empty() && host.other_vms.is_empty() && !host.stale,
             vm_count: outbound::count(host.vms.len()),
             vms: list(&host.vms),
             other_vm_count: outbound::count(host.other_vms.len()),

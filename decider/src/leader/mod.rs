@@ -7,6 +7,7 @@
 pub mod agents;
 mod drains;
 mod gauges;
+mod maintenances;
 mod metrics;
 pub mod roster;
 mod runner;
@@ -18,6 +19,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use decant_core::{
     Core, EvacuationId, Input, Written,
     command::{Action, Dispatch, Target},
+    maintenance::Maintenance,
     record::Record,
 };
 use decant_proto::v1::{
@@ -47,6 +49,7 @@ use crate::{
         controls::Controls,
         coverage,
         evacuations::Evacuations,
+        maintenances::Maintenances,
         object::{Object, Version},
     },
     wire::outbound,
@@ -94,6 +97,9 @@ pub struct Leader {
     pub changes: broadcast::Sender<Arc<Change>>,
     /// The pauses and resumes that the core has applied.
     pub controls: watch::Sender<Controls>,
+    /// The maintenances that the core has applied.
+    pub maintenances: watch::Sender<Vec<Arc<Maintenance>>>,
+    maintenance_store: Maintenances,
     coverage: watch::Sender<coverage::Subjects>,
     term: Term,
     installation: String,
@@ -154,6 +160,9 @@ impl Leader {
         for record in output.writes {
             let backoff = backoffs.remove(&record.id).unwrap_or_default();
             self.write(record, backoff);
+        }
+        for maintenance in output.maintenance_writes {
+            self.write_maintenance(maintenance);
         }
         for dispatch in output.dispatches {
             self.dispatch(dispatch);
@@ -299,6 +308,7 @@ impl Leader {
         let (subject, key, vm) = match &target {
             Target::Vm(id) => (Subject::Infra(id.infra.clone()), id.to_string(), Some(id)),
             Target::Node(guest, node) => (Subject::Guest(guest.clone()), node.to_string(), None),
+            Target::Host(id) => (Subject::Infra(id.infra.clone()), id.name.to_string(), None),
             Target::Machine(id) => {
                 let command = command.and_then(|command| match command.action {
                     Action::Machine(command) => Some(command),
@@ -333,7 +343,9 @@ impl Leader {
         let subject = Subject::Infra(record.spec.infra.clone());
         self.events
             .extend(telemetry::events(before, record).map(|event| (subject.clone(), event)));
-        self.publish(|core| Change::Evacuation(outbound::evacuation(core, record)));
+        self.publish(|core| {
+            Change::Evacuation(outbound::evacuation(core, record, self.clock.now()))
+        });
     }
 
     fn publish(&self, change: impl FnOnce(&Core) -> Change) {

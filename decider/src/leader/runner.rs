@@ -32,6 +32,7 @@ use crate::{
         controls::{self, Controls},
         coverage,
         evacuations::Evacuations,
+        maintenances::{self, Maintenances},
         object::Object,
         policies::{self, Found},
     },
@@ -151,10 +152,12 @@ impl LeaderRunner {
         let mut policies = policies::watch(self.client.clone(), policies_ready).boxed();
         let mut controls =
             controls::watch(self.client.clone(), &self.namespace, controls_ready).boxed();
-        let (objects, first_policies, first_controls, clock) = tokio::join!(
+        let mut maintenances = maintenances::watch(self.client.clone()).boxed();
+        let (objects, first_policies, first_controls, first_maintenances, clock) = tokio::join!(
             list(&mut changes),
             policies.next(),
             controls.next(),
+            maintenances.next(),
             Clock::local().checked(&self.client)
         );
 
@@ -188,6 +191,8 @@ impl LeaderRunner {
             clock,
             changes: broadcast::Sender::new(CHANGES),
             controls: watch::Sender::default(),
+            maintenances: watch::Sender::default(),
+            maintenance_store: Maintenances::new(self.client.clone()),
             coverage: watch::Sender::default(),
             term,
             mailbox: mailbox.clone(),
@@ -211,10 +216,12 @@ impl LeaderRunner {
         let mut set_policies = policy_setter(self.client.clone());
         set_policies(&mut leader, first_policies.unwrap_or_default());
         set_controls(&mut leader, first_controls.unwrap_or_default());
+        leader.maintenances_changed(first_maintenances.flatten());
 
         leader.follow(changes, Leader::store_changed);
         leader.follow(policies, set_policies);
         leader.follow(controls, set_controls);
+        leader.follow(maintenances, Leader::maintenances_changed);
         leader.follow(clock_checks(clock, self.client.clone()), |leader, clock| {
             leader.clock = clock
         });

@@ -46,6 +46,8 @@ const RULES: &[Rule] = &[
     ("/decant.v1.DeciderService/ListAgents", READERS),
     ("/decant.v1.DeciderService/ListHosts", READERS),
     ("/decant.v1.DeciderService/Plan", READERS),
+    ("/decant.v1.DeciderService/PlanRoll", READERS),
+    ("/decant.v1.DeciderService/ListMaintenances", READERS),
     ("/decant.v1.DeciderService/Diagnose", READERS),
     ("/decant.v1.DeciderService/GetEffectivePolicy", READERS),
     ("/decant.v1.DeciderService/", &[Role::Operator]),

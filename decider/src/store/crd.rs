@@ -1,9 +1,10 @@
-//! The two CustomResourceDefinitions, generated from the core's types.
+//! The CustomResourceDefinitions, generated from the core's types.
 
 use std::{fs, path::Path};
 
 use anyhow::{Context, bail};
 use decant_core::{
+    maintenance,
     policy::PolicySpec,
     record::{Spec, Status},
 };
@@ -112,7 +113,60 @@ pub struct Coverage {
     pub observed_generation: i64,
 }
 
-pub(super) fn definitions() -> [CustomResourceDefinition; 2] {
+/// Empties hosts in turn for work that needs them empty, such as a reboot.
+#[derive(Clone, Debug, CustomResource, JsonSchema, Serialize, Deserialize)]
+#[kube(group = "decant.dev", version = "v1alpha1", kind = "HostMaintenance")]
+#[kube(status = "maintenance::Status", shortname = "hm", category = "decant")]
+#[kube(doc = "A roll through some hosts. Deleting it undoes its cordons, labels and taints.")]
+#[kube(printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".spec.reason"}"#)]
+#[kube(printcolumn = r#"{"name": "Done", "type": "string", "jsonPath": ".status.progress"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "State", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Progressing\")].reason"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Blocked", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Blocked\")].message"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+pub struct HostMaintenanceSpec {
+    #[serde(flatten)]
+    pub spec: maintenance::Spec,
+}
+
+fn maintenance_definition() -> CustomResourceDefinition {
+    const FIXED: &str = "the hosts of a maintenance are fixed: delete it and start another";
+    let mut crd = HostMaintenance::crd();
+    let schemas = crd
+        .spec
+        .versions
+        .iter_mut()
+        .filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());
+    for (name, part) in schemas.flat_map(|it| &mut it.properties).flatten() {
+        if name == "status" {
+            preserve_unknown_fields(part);
+            continue;
+        }
+        refuse_words_by_rule(part);
+        let either = "give either hosts or hostSelector, and do not leave it empty";
+        add_rule(
+            part,
+            "has(self.hosts) != has(self.hostSelector)".to_owned(),
+            either.to_owned(),
+        );
+        let same_kind =
+            "has(self.hosts) == has(oldSelf.hosts) && has(self.infra) == has(oldSelf.infra)";
+        add_rule(part, same_kind.to_owned(), FIXED.to_owned());
+        for (name, field) in part.properties.iter_mut().flatten() {
+            if ["hosts", "hostSelector", "infra"].contains(&name.as_str()) {
+                add_rule(field, "self == oldSelf".to_owned(), FIXED.to_owned());
+            }
+        }
+    }
+    crd
+}
+
+pub(super) fn definitions() -> [CustomResourceDefinition; 3] {
     let (mut evacuation, mut policy) = (Evacuation::crd(), EvacuationPolicy::crd());
     for version in &mut evacuation.spec.versions {
         // With a status subresource a record would take two writes to create, and a crash could
@@ -146,7 +200,7 @@ pub(super) fn definitions() -> [CustomResourceDefinition; 2] {
             );
         }
     }
-    [evacuation, policy]
+    [evacuation, policy, maintenance_definition()]
 }
 
 /// An `enum` lists "null" among its words, and its refusal ends in a line about rules that were

@@ -1,4 +1,4 @@
-//! What the decider keeps in Kubernetes: Evacuations, policies, and what operators have said of
+//! What the decider keeps in Kubernetes: Evacuations, maintenances, policies, and what operators have said of
 //! infra clusters.
 
 pub mod controls;
@@ -7,6 +7,7 @@ pub mod crd;
 pub mod evacuations;
 mod finished;
 mod later;
+pub mod maintenances;
 pub mod object;
 pub mod policies;
 #[cfg(test)]

@@ -246,7 +246,7 @@ fn unused(schema: &Value, objects: &[&Value], path: &str) -> Vec<String> {
 
 #[test]
 fn every_field_of_the_crds_is_in_some_stored_object() {
-    let [evacuation, policy] = crd::definitions().map(|crd| json!(crd.spec.versions[0].schema));
+    let [evacuation, policy, _] = crd::definitions().map(|crd| json!(crd.spec.versions[0].schema));
     let mut missing = Vec::new();
     for (schema, file, part) in [
         (&evacuation, "evacuations.yaml", "spec"),

@@ -1,5 +1,7 @@
 //! From agents. Every text and list is cleaned and bounded here, since a tenant may have written it.
 
+use std::sync::Arc;
+
 use decant_core::{
     InfraName, VmId,
     record::{Blocker, DrainProgress, LostPod},
@@ -77,7 +79,7 @@ pub fn infra_update(infra: &InfraName, update: pb::InfraUpdate) -> InfraUpdate {
                 update
                     .hosts
                     .iter()
-                    .map(|host| (name(&host.name).into(), Some(host.cordoned))),
+                    .map(|host| (name(&host.name).into(), Some(self::host(host)))),
             )
             .collect(),
         vms: removed_vms
@@ -91,9 +93,41 @@ pub fn infra_update(infra: &InfraName, update: pb::InfraUpdate) -> InfraUpdate {
     }
 }
 
+fn host(host: &pb::Host) -> Host {
+    Host {
+        cordoned: host.cordoned,
+        down: host.down,
+        boot_id: name(&host.boot_id),
+        memory_bytes: host.memory_bytes,
+        labels: Arc::new(host.labels.clone().into_iter().collect()),
+        mark: host.mark.as_ref().map(|mark| HostMark {
+            maintenance: name(&mark.maintenance).into(),
+            cordoned: mark.cordoned,
+            signalled: mark.signalled,
+        }),
+    }
+}
+
+pub fn survey(infra: &InfraName, survey: &pb::HostSurvey) -> Survey {
+    let preflights = survey.vms.iter().filter_map(|it| {
+        let vm = it.name.as_ref()?;
+        Some((
+            vm_id(infra, &vm.namespace, &vm.name),
+            preflight(it.way_back.as_ref()?),
+        ))
+    });
+    Survey {
+        preflights: preflights.collect(),
+        moves_twice: survey.moves_twice,
+    }
+}
+
 fn vm(vm: &pb::Vm) -> Vm {
     Vm {
         guest: name(&vm.guest).parse().ok(),
+        names_guest: vm.names_guest,
+        eviction_strategy: vm.eviction_strategy.parse().unwrap_or_default(),
+        trouble: optional_message(&vm.trouble).map(Into::into),
         control_plane: vm.control_plane,
         node_name: optional_name(&vm.node_name),
         hostname: name(&vm.hostname),
@@ -211,6 +245,8 @@ fn node(node: &pb::Node) -> Node {
             boot_id: name(&cordon.boot_id),
         }),
         held: node.held,
+        restart_allowed: node.restart_allowed,
+        trouble: optional_message(&node.trouble).map(Into::into),
         announced: node.announced,
     }
 }

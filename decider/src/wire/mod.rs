@@ -1,4 +1,5 @@
 //! Between `decant.v1` messages and the core's types.
 
 pub mod inbound;
+pub mod maintenance;
 pub mod outbound;

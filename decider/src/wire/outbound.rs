@@ -1,15 +1,15 @@
 //! To agents and operators.
 
 use decant_core::{
-    Core, VmId,
-    command::{Action, NodeCommand, NodeIntent, VmCommand, VmIntent},
+    Core, Gate, VmId,
+    command::{Action, HostCommand, HostIntent, NodeCommand, NodeIntent, VmCommand, VmIntent},
     plan::{Planned, PlannedAction},
     record::{Blocker, DrainProgress, Order, Phase, Record},
 };
 use decant_proto::{timestamp, v1 as pb};
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
-fn text(value: Option<&impl ToString>) -> String {
+pub fn text(value: Option<&impl ToString>) -> String {
     value.map(ToString::to_string).unwrap_or_default()
 }
 
@@ -39,6 +39,7 @@ pub fn action(action: Action, vm: Option<&VmId>, key: &str) -> Option<pb::comman
     match action {
         Action::Vm(command) => Some(pb::command::Action::Vm(vm_command(vm?, command))),
         Action::Node(command) => Some(pb::command::Action::Node(node_command(key, command))),
+        Action::Host(command) => Some(pb::command::Action::Host(host_command(key, command))),
         Action::Machine(_) => None,
     }
 }
@@ -91,6 +92,35 @@ fn node_command(node: &str, command: NodeCommand) -> pb::NodeCommand {
     }
 }
 
+fn host_command(host: &str, command: HostCommand) -> pb::HostCommand {
+    let (intent, steer, boot_id) = match command.intent {
+        HostIntent::Await { steer } => (pb::HostIntent::Await, steer, None),
+        HostIntent::Drain => (pb::HostIntent::Drain, false, None),
+        HostIntent::Signal { boot_id } => (pb::HostIntent::Signal, false, Some(boot_id)),
+        HostIntent::Cordon => (pb::HostIntent::Cordon, false, None),
+        HostIntent::Release => (pb::HostIntent::Release, false, None),
+    };
+    let beside = command.survey.iter().flat_map(|it| &it.beside);
+    pb::HostCommand {
+        host: host.to_owned(),
+        intent: intent.into(),
+        maintenance: command.maintenance.to_string(),
+        steer,
+        boot_id: boot_id.unwrap_or_default(),
+        survey: command.survey.is_some(),
+        beside: beside.map(ToString::to_string).collect(),
+    }
+}
+
+pub fn gate(gate: &Gate) -> pb::Gate {
+    pb::Gate {
+        reason: gate.reason.clone(),
+        message: gate.message.clone(),
+        until: gate.until.map(timestamp),
+        blocks: gate.blocks(),
+    }
+}
+
 fn phase(phase: Phase) -> i32 {
     match phase {
         Phase::Queued => pb::Phase::Queued,
@@ -108,9 +138,11 @@ fn phase(phase: Phase) -> i32 {
     .into()
 }
 
-pub fn evacuation(core: &Core, record: &Record) -> pb::Evacuation {
+pub fn evacuation(core: &Core, record: &Record, now: Timestamp) -> pb::Evacuation {
     let Record { id, spec, status } = record;
     let advice = core.advice(record);
+    let outlook = core.outlook(record, now);
+    let overridden = status.emergency.iter().flat_map(|it| &it.overridden);
     let history = status.history.iter().map(|step| pb::Step {
         time: Some(timestamp(step.at)),
         phase: phase(step.phase),
@@ -141,13 +173,19 @@ pub fn evacuation(core: &Core, record: &Record) -> pb::Evacuation {
             time: Some(timestamp(fallback.at)),
         }),
         drain: status.drain.as_ref().map(progress),
-        earliest_start: status.earliest_start.map(timestamp),
+        earliest_start: outlook
+            .earliest_start
+            .or(status.earliest_start)
+            .map(timestamp),
         history: history.collect(),
         orders: status.orders.iter().map(order).collect(),
         trace_id: record.trace_id(),
         warning: text(status.warning.as_ref()),
         impact: Some(impact(record)),
         policies: status.policies.clone(),
+        maintenance: text(status.maintenance.as_ref()),
+        overridden: overridden.map(ToString::to_string).collect(),
+        gates: outlook.gates.iter().map(gate).collect(),
     }
 }
 
@@ -231,5 +269,7 @@ pub fn planned(planned: Planned) -> pb::PlannedVm {
         drain: subject.drain.as_ref().ok().map(progress),
         warnings: planned.warnings,
         errors: planned.errors,
+        gates: planned.outlook.gates.iter().map(gate).collect(),
+        earliest_start: planned.outlook.earliest_start.map(timestamp),
     }
 }

@@ -28,6 +28,7 @@ fn target(target: &Target) -> String {
     match target {
         Target::Vm(vm) => format!("VM {vm}"),
         Target::Node(guest, node) => format!("node {node} of {guest}"),
+        Target::Host(host) => format!("host {host}"),
         Target::Machine(machine) => format!("Machine {}", machine.name),
     }
 }
@@ -36,6 +37,11 @@ pub fn dispatch(dispatch: &Dispatch) -> String {
     let what = match dispatch.command.as_ref().map(|command| &command.action) {
         None => "nothing".to_owned(),
         Some(Action::Vm(command)) => format!("{:?}", command.intent),
+        Some(Action::Host(command)) => format!(
+            "{:?}{}",
+            command.intent,
+            flags([(command.survey.is_some(), "and a survey")])
+        ),
         Some(Action::Machine(command)) => format!("{command:?}"),
         Some(Action::Node(command)) => match command.intent {
             NodeIntent::Announce if command.notice.is_none() => "Retract",
@@ -57,7 +63,14 @@ pub fn dispatch(dispatch: &Dispatch) -> String {
 /// `None` for what the trace shows already.
 pub fn input(input: &Input) -> Option<String> {
     Some(match input {
-        Input::Policies(_) | Input::Written(_, Written::Stored) => return None,
+        Input::Policies(_) | Input::Maintenances(_) | Input::Written(_, Written::Stored) => {
+            return None;
+        }
+        Input::MaintenanceNotWritten(name, _) => format!("the write of {name} failed"),
+        Input::Survey(host, _, survey) => format!(
+            "a survey of {host}{}",
+            flags([(survey.moves_twice, "moves-twice")])
+        ),
         Input::Record(it) => format!("{} is at r{}", it.id, it.status.revision),
         Input::RecordLost(id) => format!("{id} is lost"),
         Input::Written(id, Written::Failed) => format!("the write of {id} failed"),
@@ -98,8 +111,19 @@ fn flags<const N: usize>(flags: [(bool, &str); N]) -> String {
 
 fn vms(update: &InfraUpdate) -> String {
     let hosts = update.hosts.iter();
-    let hosts =
-        hosts.map(|(name, is)| format!("{name}{}", flags([(*is == Some(true), "cordoned")])));
+    let hosts = hosts.map(|(name, host)| {
+        let host = host.clone().unwrap_or_default();
+        let signalled = host.mark.iter().any(|it| it.signalled);
+        format!(
+            "{name}{}",
+            flags([
+                (host.cordoned, "cordoned"),
+                (host.down, "down"),
+                (host.mark.is_some(), "ours"),
+                (signalled, "signalled")
+            ])
+        )
+    });
     let vms = update.vms.iter().map(|(id, vm)| {
         let Some(vm) = vm else {
             return format!("{id} is gone");

@@ -38,7 +38,11 @@ impl Breaker {
     }
 
     pub fn note(&mut self, Record { spec, status, .. }: &Record) {
-        if let Some(fallback) = status.fallback.as_ref().filter(|it| self.counts(it)) {
+        // An emergency cuts migrations short, which says nothing of KubeVirt.
+        if let (Some(fallback), None) = (
+            status.fallback.as_ref().filter(|it| self.counts(it)),
+            &status.emergency,
+        ) {
             Arc::make_mut(&mut self.namespaces).insert(spec.vmi.namespace.clone());
             let at = self.failures.entry(spec.vm()).or_insert(fallback.at);
             *at = fallback.at.max(*at);

@@ -120,6 +120,12 @@ impl Core {
             .iter()
             .find_map(|it| Some((*it, desired(&it.base)?.notice?)))
             .unzip();
+        let notice = notice.or_else(|| {
+            guest
+                .vms_by_node
+                .get(name)
+                .find_map(|vm| self.advance_notice(vm))
+        });
         if let Some(cordon) = &node.cordon {
             let owner = self
                 .cache

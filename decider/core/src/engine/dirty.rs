@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Core, cache::Entry};
-use crate::{EvacuationId, GuestId, InfraName, NodeName, VmId, machine::MachineId};
+use crate::{EvacuationId, GuestId, HostId, InfraName, NodeName, VmId, machine::MachineId};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Dirty {
@@ -12,6 +12,7 @@ pub(super) struct Dirty {
     pub guests: BTreeSet<GuestId>,
     pub nodes: BTreeSet<(GuestId, NodeName)>,
     pub machines: BTreeSet<MachineId>,
+    pub hosts: BTreeSet<HostId>,
     /// Infra clusters in which a migration slot may be to give.
     pub queues: BTreeSet<InfraName>,
     pub drafts: BTreeSet<EvacuationId>,
@@ -89,6 +90,7 @@ impl Core {
     }
 
     pub(crate) fn touch_everything(&mut self) {
+        self.touch_marked_hosts();
         self.touch_records_and_cordons();
         for (id, vm) in &self.fleet.vms {
             if vm.vmi.as_ref().is_some_and(|vmi| vmi.mark.is_some())

@@ -1,20 +1,21 @@
 //! Taking in what has happened, and marking what it touches.
 
-use std::{collections::BTreeSet, mem};
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use decant_guards::fault;
 use jiff::Timestamp;
 
 use super::{Control, Core, Written, breaker::Breaker};
 use crate::{
-    EvacuationId, GuestId, HostId, InfraName, OrderRefused, VmId,
+    EvacuationId, GuestId, HostId, InfraName, MaintenanceName, OrderRefused, VmId,
     clock::Clock,
     command::Target,
     index::put,
     machine::{Machine, MachineId},
+    maintenance::Maintenance,
     policy::Policy,
     record::{Order, OrderKind, Record},
-    view::{GuestUpdate, InfraUpdate, Migration, MigrationState, Report, Vm},
+    view::{GuestUpdate, InfraUpdate, Migration, MigrationState, Report, Survey, Vm},
 };
 
 #[derive(Clone, Debug)]
@@ -32,6 +33,11 @@ pub enum Input {
     RecordLost(EvacuationId),
     Written(EvacuationId, Written),
 
+    /// All the maintenances, as the watch shows them.
+    Maintenances(Vec<Arc<Maintenance>>),
+    /// The write on this version has failed, and may still land. The core writes again at once.
+    MaintenanceNotWritten(MaintenanceName, String),
+
     /// A complete view, which replaces the earlier one.
     InfraSnapshot(InfraName, InfraUpdate),
     InfraUpdate(InfraName, InfraUpdate),
@@ -42,6 +48,8 @@ pub enum Input {
     GuestLost(GuestId),
     /// The report on the command of this generation.
     Report(Target, u64, Report),
+    /// The survey that the host's command of this generation asks for.
+    Survey(HostId, u64, Survey),
 
     Machine(MachineId, Option<Machine>),
     /// How many Machines a pool of this guest asks for.
@@ -52,10 +60,12 @@ pub enum Input {
 
 impl Core {
     pub fn apply(&mut self, input: Input, now: Timestamp) {
+        self.maintenances.dirty = true;
         match input {
             Input::Policies(policies) => {
                 self.fleet.set_policies(policies);
                 self.touch_everything();
+                self.touch_announced();
                 self.prune_later(now);
             }
             Input::Control(infra, control) => {
@@ -69,6 +79,11 @@ impl Core {
             Input::Record(record) => self.found(*record),
             Input::RecordLost(id) => self.lost(&id),
             Input::Written(id, result) => self.written(&id, result, now),
+            Input::Maintenances(all) => self.set_maintenances(all),
+            Input::MaintenanceNotWritten(name, version) => {
+                self.maintenance_write_failed(&name, &version)
+            }
+            Input::Survey(host, generation, survey) => self.note_survey(&host, generation, survey),
             Input::InfraSnapshot(infra, update) => {
                 self.infra_lost(&infra, now);
                 let present: BTreeSet<_> = update.vms.iter().map(|(id, _)| id).collect();
@@ -99,12 +114,14 @@ impl Core {
                 }
             }
             Input::Machine(id, machine) => {
-                let removed = machine.is_none();
+                let deleting = |it: Option<&Machine>| it.is_some_and(|it| it.deleting);
+                let cordon_changes =
+                    deleting(self.fleet.machine(&id)) != deleting(machine.as_ref());
                 for guest in self.fleet.set_machine(&id, machine) {
                     let detached = self.fleet.guests[&guest].counts.detached_machines.iter();
                     self.dirty.machines.extend(detached.cloned());
-                    if removed {
-                        // Its node was kept cordoned while it was being deleted.
+                    if cordon_changes {
+                        // Its node is kept cordoned while it is being deleted.
                         self.touch_nodes(
                             &guest,
                             self.fleet.guests[&guest].counts.signed_nodes.clone(),
@@ -175,24 +192,8 @@ impl Core {
             self.fleet.infra_mut(infra).limits = limits;
             self.dirty.queues.insert(infra.clone());
         }
-        for (name, cordoned) in update.hosts {
-            put(&mut self.fleet.infra_mut(infra).hosts, &name, cordoned);
-            let host = HostId {
-                infra: infra.clone(),
-                name,
-            };
-            self.dirty
-                .vms
-                .extend(self.fleet.vms_by_host.get(&host).cloned());
-            for spec in self
-                .cache
-                .live_of_host(&host)
-                .map(|it| it.spec().clone())
-                .collect::<Vec<_>>()
-            {
-                self.dirty.vms.insert(spec.vm());
-                self.touch_guest(&spec.guest);
-            }
+        for (name, host) in update.hosts {
+            self.set_host(infra, name, host);
         }
         for (id, vm) in update.vms {
             self.set_vm(&id, vm, in_snapshot, now);
@@ -218,6 +219,13 @@ impl Core {
         if vm.is_none() {
             self.prune_later(now);
         }
+        let hosts = [self.fleet.vm(id), vm.as_ref()].map(|vm| vm?.vmi.as_ref()?.host.clone());
+        self.dirty
+            .hosts
+            .extend(hosts.into_iter().flatten().map(|name| HostId {
+                infra: id.infra.clone(),
+                name,
+            }));
         for (guest, nodes) in self.fleet.set_vm(id, vm, in_snapshot, now) {
             self.touch_guest(&guest);
             self.touch_nodes(&guest, nodes);
@@ -229,7 +237,7 @@ impl Core {
         if !fault!("infra-snapshot-not-awaited") {
             self.fleet.infra_mut(infra).presence.set(false, now);
         }
-        self.outbox.withdraw_vms_of(infra);
+        self.outbox.withdraw_all_in(infra);
         // A guest's VMs may be in several infra clusters.
         self.touch_records_and_cordons();
         self.prune_later(now);

@@ -33,9 +33,17 @@ pub(super) struct Lines {
     /// What all in a guest's lines must learn of, as they last learnt it: whether nodes that others
     /// took down fill the budget, and which hosts have a pinned holder.
     shared: OrdMap<GuestId, (bool, BTreeSet<HostId>)>,
-    /// What the holders must learn of, while a gate before their deletes could be shut: how many
-    /// nodes others and we have taken down, size and limit, and how many holders are pinned.
-    strain: OrdMap<GuestId, [usize; 5]>,
+    strain: OrdMap<GuestId, Strain>,
+}
+
+/// What the holders must learn of, while a gate before their deletes could be shut.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Strain {
+    others_down: usize,
+    taken_down: BTreeSet<VmId>,
+    size: usize,
+    limit: usize,
+    pinned_holders: usize,
 }
 
 impl Lines {
@@ -113,20 +121,19 @@ impl Core {
         if self.lines.places.has(&holders) {
             let it = self.budget(guest);
             let strained = it.others_down > 0 || it.held.vms.len() > it.limit;
-            strain = strained.then(|| {
-                [
-                    it.others_down,
-                    it.taken_down.vms.len(),
-                    it.size,
-                    it.limit,
-                    it.holders
-                        .iter()
-                        .filter(|it| it.pinned_to.is_some())
-                        .count(),
-                ]
+            strain = strained.then(|| Strain {
+                others_down: it.others_down,
+                taken_down: it.taken_down.vms.clone(),
+                size: it.size,
+                limit: it.limit,
+                pinned_holders: it
+                    .holders
+                    .iter()
+                    .filter(|it| it.pinned_to.is_some())
+                    .count(),
             });
         }
-        if put(&mut self.lines.strain, guest, strain) != strain {
+        if put(&mut self.lines.strain, guest, strain.clone()) != strain {
             self.dirty
                 .vms
                 .extend(self.lines.places.get(&holders).map(|(_, vm, _)| vm.clone()));

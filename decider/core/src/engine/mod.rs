@@ -7,8 +7,10 @@ mod breaker;
 pub(crate) mod cache;
 mod commands;
 mod dirty;
+mod hosts;
 mod input;
 mod lines;
+mod maintenances;
 mod open;
 pub(crate) mod outbox;
 mod pacing;
@@ -22,8 +24,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use self::{
-    breaker::Breaker, cache::RecordCache, dirty::Dirty, lines::Lines, outbox::Outbox,
-    pacing::Pacing,
+    breaker::Breaker, cache::RecordCache, dirty::Dirty, lines::Lines, maintenances::Maintenances,
+    outbox::Outbox, pacing::Pacing,
 };
 pub use self::{input::Input, store::Written};
 use crate::{
@@ -31,6 +33,7 @@ use crate::{
     clock::after,
     command::Dispatch,
     index::Timers,
+    maintenance::Maintenance,
     model::fleet::Fleet,
     record::{Order, Record},
 };
@@ -46,6 +49,8 @@ pub struct Settings {
     pub retention_count: usize,
     pub breaker_failures: usize,
     pub breaker_namespaces: usize,
+    /// How long a host of a maintenance may take over a phase before it alerts.
+    pub host_timeout: SignedDuration,
 }
 
 impl Default for Settings {
@@ -58,6 +63,7 @@ impl Default for Settings {
             retention_count: 5000,
             breaker_failures: 10,
             breaker_namespaces: 3,
+            host_timeout: SignedDuration::from_mins(30),
         }
     }
 }
@@ -78,6 +84,9 @@ pub struct Control {
 pub struct Output {
     /// To be stored by compare-and-swap. Each must be answered with [`Input::Written`].
     pub writes: Vec<Record>,
+    /// Each status is to be stored if the object still has that version. The watch shows the result,
+    /// and a failure is answered with [`Input::MaintenanceNotWritten`].
+    pub maintenance_writes: Vec<Maintenance>,
     /// Finished records to delete from the store. The core has forgotten them.
     pub expired: Vec<EvacuationId>,
     pub dispatches: Vec<Dispatch>,
@@ -96,6 +105,7 @@ pub struct Core {
     latest_epoch: u64,
     pub(crate) fleet: Fleet,
     pub(crate) cache: RecordCache,
+    pub(crate) maintenances: Maintenances,
     pub(crate) outbox: Outbox,
     pub(crate) infras: OrdMap<InfraName, InfraState>,
     lines: Lines,
@@ -116,6 +126,7 @@ enum Timer {
     Vm(VmId),
     Node(GuestId, NodeName),
     Machines,
+    Maintenances,
     Prune,
 }
 
@@ -129,6 +140,7 @@ impl Core {
             epoch,
             latest_epoch: epoch,
             cache: RecordCache::default(),
+            maintenances: Maintenances::default(),
             outbox: Outbox::default(),
             infras: OrdMap::new(),
             lines: Lines::default(),

@@ -30,6 +30,12 @@ impl Core {
             earlier
                 .iter()
                 .for_each(|it| record.carry_on_from(&it.latest().record));
+            if let Some(summons) = self.summons(&record.spec.host()) {
+                record.join(
+                    summons.maintenance,
+                    summons.notice.filter(|it| it.lists(id)),
+                );
+            }
             self.set_entry(&record.id.clone(), Some(Entry::new(record, false)));
         }
     }

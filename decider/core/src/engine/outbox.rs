@@ -58,8 +58,12 @@ impl Outbox {
         Some(issued.command.evacuation.clone())
     }
 
-    pub fn withdraw_vms_of(&mut self, infra: &InfraName) {
-        let of_infra = |target: &&Target| matches!(target, Target::Vm(id) if id.infra == *infra);
+    pub fn withdraw_all_in(&mut self, infra: &InfraName) {
+        let of_infra = |target: &&Target| match target {
+            Target::Vm(id) => id.infra == *infra,
+            Target::Host(id) => id.infra == *infra,
+            Target::Node(..) | Target::Machine(_) => false,
+        };
         for target in self
             .issued
             .keys()

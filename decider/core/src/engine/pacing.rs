@@ -55,7 +55,11 @@ impl Pacing {
         let is_inside = |slot: &Slot| slot.window_ends > now;
         let now_inside = new.as_ref().is_some_and(is_inside);
         let old = put(&mut self.busy, vm, new);
-        moved || old.as_ref().is_some_and(is_inside) != now_inside
+        let ends_sooner = old
+            .as_ref()
+            .zip(self.busy.get(vm))
+            .is_some_and(|(old, new)| new.window_ends < old.window_ends);
+        moved || ends_sooner || old.as_ref().is_some_and(is_inside) != now_inside
     }
 
     /// The VMs whose VMIMs of ours have no slot of KubeVirt's yet.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::Core;
 use crate::{
-    EvacuationId, GuestId, HostId, VmId,
+    EvacuationId, GuestId, HostId, MaintenanceName, VmId,
     clock::Clock,
     command::{Issued, Target},
     evacuation::{
@@ -21,7 +21,7 @@ use crate::{
 
 impl Core {
     /// For a version of a record that is in the cache.
-    pub(super) fn context<'a>(&'a self, record: &'a Record, clock: &'a Clock) -> Context<'a> {
+    pub(crate) fn context<'a>(&'a self, record: &'a Record, clock: &'a Clock) -> Context<'a> {
         let (fleet, spec) = (&self.fleet, &record.spec);
         let (vm_id, machine, guest) = (spec.vm(), spec.machine(), &fleet.guests[&spec.guest]);
         Context {
@@ -30,6 +30,7 @@ impl Core {
             started_at: record.status.started_at,
             vm: fleet.vm(&vm_id),
             host_cordoned: fleet.is_cordoned(&spec.host()),
+            summons: self.summons(&spec.host()),
             infra: fleet.infra_presence(&spec.infra),
             pause: self.pause(&spec.infra),
             named_machine: machine.as_ref().and_then(|id| fleet.machine(id)),
@@ -72,6 +73,24 @@ impl Peers for Core {
         self.cache
             .of_vm(&spec.vm())
             .any(|it| it.spec().attempt > spec.attempt && it.base.is_restarting())
+    }
+
+    fn maintenance_has_let_go(&self, name: &MaintenanceName, host: &HostId) -> bool {
+        let mut claims = self.maintenances.of_host(host);
+        let unreadable = self
+            .maintenances
+            .get(name)
+            .is_some_and(|it| it.unreadable.is_some());
+        self.maintenances.synced && !unreadable && !claims.any(|(_, it)| it.phase.is_under_way())
+    }
+
+    fn restarts_left(&self, spec: &Spec) -> usize {
+        let evacuations = self.cache.live_of_host(&spec.host()).map(|it| it.latest());
+        let of_guest = evacuations
+            .filter(|it| it.record.spec.guest == spec.guest && it.record.spec.vmi != spec.vmi);
+        1 + of_guest
+            .filter(|it| it.record.is_active() && !it.may_migrate() && !it.is_restarting())
+            .count()
     }
 
     fn is_claimed(&self, machine: &MachineId, by_other_than: &EvacuationId) -> bool {

@@ -37,6 +37,7 @@ impl Core {
                     self.fleet.machines_overdue = true;
                     self.touch_everything();
                 }
+                Timer::Maintenances => self.maintenances.dirty = true,
                 Timer::Prune => self.prune(now),
             }
         }
@@ -60,6 +61,7 @@ impl Core {
             .collect();
         // Starting a write changes no budget.
         self.dirty.guests.clear();
+        let maintenance_writes = self.decide_maintenances(now);
         self.command(decided, now);
         let next_expiry = self
             .cache
@@ -68,6 +70,7 @@ impl Core {
             .map(|ended| after(ended, self.settings.retention));
         Output {
             writes,
+            maintenance_writes,
             expired,
             dispatches: mem::take(&mut self.outbox.dispatches),
             stored: mem::take(&mut self.stored),
@@ -90,6 +93,9 @@ impl Core {
         for machine in mem::take(&mut self.dirty.machines) {
             let command = self.machine_command(&machine, &Clock::new(now));
             self.outbox.set(Target::Machine(machine), command);
+        }
+        for host in mem::take(&mut self.dirty.hosts) {
+            self.command_host(host, now);
         }
     }
 

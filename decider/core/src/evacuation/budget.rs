@@ -120,7 +120,12 @@ impl DisruptionBudget {
                 .filter(|id| guest.vms_by_machine.get(*id).any(is_counted));
             let made = counts.wanted_machines.len() + going.count();
             let unmade = guest.replicas.values().sum::<usize>().saturating_sub(made);
-            missing = counts.nodeless_vms.len() + unmade;
+            // A new Machine and its VM come by different watches.
+            let unbuilt = counts
+                .joining_machines
+                .iter()
+                .filter(|id| !guest.vms_by_machine.has(id));
+            missing = counts.nodeless_vms.len() + unbuilt.count() + unmade;
         } else {
             let ours_in =
                 |vms: &imbl::OrdSet<VmId>| held.vms.iter().filter(|it| vms.contains(*it)).count();

@@ -12,10 +12,11 @@ use super::{
     state::Facts,
 };
 use crate::{
-    EvacuationId, GuestId, HostId, NodeName, VmId,
+    EvacuationId, GuestId, HostId, MaintenanceName, NodeName, VmId,
     clock::{Clock, after},
     command::{Action, Issued, Target, VmIntent},
     machine::{Fence, Machine, MachineId},
+    maintenance::{Emergency, Notice},
     model::guest::GuestView,
     policy::{FallbackMode, Mode, OnDrainTimeout, OnNoRoom, Rules},
     view::{AddressOnRestart, Migration, Node, Presence, Report, Vm, Vmi},
@@ -29,6 +30,7 @@ pub(crate) struct Context<'a> {
     pub vm: Option<&'a Vm>,
     /// `None` if the host cannot be seen.
     pub host_cordoned: Option<bool>,
+    pub summons: Option<Summons<'a>>,
     pub infra: Presence,
     pub pause: Option<&'a Order>,
     /// The Machine that the VM's labels name, whichever guest it is of.
@@ -45,6 +47,14 @@ pub(crate) struct Context<'a> {
     pub interest: Cell<Option<Interest>>,
 }
 
+/// The maintenance that is at work on the host.
+pub(crate) struct Summons<'a> {
+    pub maintenance: &'a MaintenanceName,
+    pub reason: &'a str,
+    pub emergency: Option<Emergency>,
+    pub notice: Option<&'a Notice>,
+}
+
 /// What an evacuation may ask about the others.
 pub(crate) trait Peers {
     fn issued(&self, target: &Target) -> Option<&Issued>;
@@ -53,6 +63,10 @@ pub(crate) trait Peers {
     fn is_far_back(&self, cx: &Context, line: Interest) -> bool;
     /// A later evacuation of the same VM has deleted its VMI.
     fn is_superseded(&self, spec: &Spec) -> bool;
+    /// The maintenance is gone or has left the host out, and no other is at work there.
+    fn maintenance_has_let_go(&self, name: &MaintenanceName, host: &HostId) -> bool;
+    /// How many of the guest's VMs on the host, this one included, have yet to be stopped.
+    fn restarts_left(&self, spec: &Spec) -> usize;
     /// Another evacuation has taken this Machine for its successor.
     fn is_claimed(&self, machine: &MachineId, by_other_than: &EvacuationId) -> bool;
     /// Whether the circuit breaker is open, counting this failure even if it is not stored yet.
@@ -262,7 +276,9 @@ impl<'a> Context<'a> {
 
     /// Whether the VMI is deleted when the drain window ends, drained or not.
     pub fn forces(&self, facts: &Facts) -> bool {
-        facts.orders.forced || self.rules.on_drain_timeout == OnDrainTimeout::Force
+        facts.orders.forced
+            || self.rules.on_drain_timeout == OnDrainTimeout::Force
+            || self.emergency().is_some()
     }
 
     /// This evacuation's command for `target`, once an agent has reported on it.
@@ -280,6 +296,13 @@ impl<'a> Context<'a> {
             (Action::Vm(command), report) => is(&command.intent).then_some(report),
             _ => None,
         }
+    }
+
+    /// Why this evacuation's command for its node is failing, if it is.
+    pub fn node_trouble(&self, node: &Option<NodeRef>) -> Option<String> {
+        let target = Target::Node(self.spec.guest.clone(), node.as_ref()?.name.clone());
+        let (_, report) = self.answered(&target)?;
+        report.is_failing().then(|| report.message.clone())
     }
 
     /// The report on this evacuation's command for its Machine, if that command is failing.

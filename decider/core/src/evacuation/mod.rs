@@ -6,9 +6,11 @@
 pub(crate) mod budget;
 pub(crate) mod context;
 pub(crate) mod desired;
+mod emergency;
 mod etcd;
 mod gates;
 pub(crate) mod orders;
+pub(crate) mod outlook;
 mod phases;
 pub mod record;
 mod state;
@@ -79,6 +81,7 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
     phases::note_adoption(&mut facts, cx);
     facts.host_cordoned |= !status.phase.is_final() && cx.host_cordoned == Some(true);
     loop {
+        emergency::shorten(&mut stage, &mut facts, cx);
         let next = phases::step(&mut stage, &mut facts, cx, has_turn);
         stored::write(&facts, &stage, status);
         match next {
@@ -110,6 +113,10 @@ impl Evacuation {
         }
         let facts = &self.facts;
         let mut desired = phases::desired(&self.stage, facts, cx);
+        if let (Some(notice), Some(summons)) = (&mut desired.notice, &cx.summons) {
+            let kind = summons.emergency.map_or("maintenance", |_| "an emergency");
+            *notice = format!("{notice} The cause is {kind}: {}", summons.reason);
+        }
         let post_copy = cx
             .vm
             .and_then(|vm| vm.vmi.as_ref())

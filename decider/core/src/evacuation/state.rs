@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::record::{
     Attempts, DrainProgress, Fallback, FallbackCause, InheritedCordon, LeftMark, NodeRef, Order,
-    Phase, Replacement,
+    Overridden, Phase, Replacement,
 };
 
 #[derive(Clone, Debug)]
@@ -72,6 +72,7 @@ pub(crate) struct Draining {
     pub since: Timestamp,
     pub deadline: Option<Timestamp>,
     pub drained_at: Option<Timestamp>,
+    pub node_found_at: Option<Timestamp>,
     /// A gate was shut when the window ended.
     pub held: bool,
 }
@@ -142,6 +143,8 @@ pub(crate) struct Facts {
     pub detached: Option<Replacement>,
     pub no_successor: Option<String>,
     pub warning: Option<String>,
+    pub maintenance: Option<crate::MaintenanceName>,
+    pub emergency: Option<Overridden>,
     pub inherited: Inherited,
     pub orders: Orders,
 }

@@ -30,6 +30,8 @@ pub(super) fn read(status: &Status) -> (Facts, Stage) {
         detached: status.detached.clone(),
         no_successor: status.no_successor.clone(),
         warning: status.warning.clone(),
+        maintenance: status.maintenance.clone(),
+        emergency: status.emergency.clone(),
         inherited: Inherited {
             taken_over: status.taken_over,
             deadline: status.inherited_deadline,
@@ -77,6 +79,7 @@ fn read_stage(status: &Status) -> Stage {
                 since: status.phase_since,
                 deadline,
                 drained_at,
+                node_found_at: status.node_found_at,
                 held: status.delete_held,
             }),
             Some(LastMigration::Submitted) => Stage::Drained(Drained::Submitted(submitted)),
@@ -157,6 +160,8 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
         detached,
         no_successor,
         warning,
+        maintenance: _,
+        emergency,
         inherited,
         orders: _,
     } = facts.clone();
@@ -177,6 +182,7 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
     status.detached = detached;
     status.no_successor = no_successor;
     status.warning = warning;
+    status.emergency = emergency;
     status.taken_over = inherited.taken_over;
     status.inherited_deadline = inherited.deadline;
     status.inherited_cordon = inherited.cordon;
@@ -194,6 +200,7 @@ fn write_stage(stage: &Stage, status: &mut Status) {
     status.earliest_start = None;
     status.restart_by = None;
     status.drained_at = None;
+    status.node_found_at = None;
     status.delete_held = false;
     status.delete_held_since = None;
     status.awaiting_successor = false;
@@ -219,6 +226,7 @@ fn write_stage(stage: &Stage, status: &mut Status) {
         }
         Stage::Draining(it) => {
             status.drained_at = it.drained_at;
+            status.node_found_at = it.node_found_at;
             status.delete_held = it.held;
             (Phase::Draining, it.deadline)
         }

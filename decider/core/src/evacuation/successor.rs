@@ -5,6 +5,7 @@ use decant_guards::fault;
 use super::{
     context::{Context, Interest, Visibility},
     record::Replacement,
+    wait::because,
 };
 use crate::{machine::MachineId, view::Node};
 
@@ -82,14 +83,15 @@ fn lack(id: &MachineId, cx: &Context) -> String {
         .get(id)
         .next()
         .map(|id| &cx.guest.members[id].vm);
-    match vm.map(|vm| &vm.vmi) {
-        _ if cx.guest.machines[id].deleting => "is being deleted".to_owned(),
-        None => "has no VM".to_owned(),
-        Some(None) => "has no VMI, which a quota or its disk image may be the cause of".to_owned(),
-        Some(Some(vmi)) => match &vmi.unschedulable {
+    let machine = &cx.guest.machines[id];
+    match vm.map(|vm| (&vm.vmi, because(&vm.trouble))) {
+        _ if machine.deleting => "is being deleted".to_owned(),
+        None => format!("has no VM{}", because(&machine.trouble)),
+        Some((None, cause)) => format!("has no VMI{cause}"),
+        Some((Some(vmi), cause)) => match &vmi.unschedulable {
             Some(lack) => format!("finds no host: {lack}"),
-            None if !vmi.ready => "has a VMI that is not Ready".to_owned(),
-            None => "has no Ready node".to_owned(),
+            None if !vmi.ready => format!("has a VMI that is not Ready{cause}"),
+            None => format!("has no Ready node{}", because(&machine.trouble)),
         },
     }
 }

@@ -60,7 +60,7 @@ pub(crate) enum Wait {
     DisksMissing(String),
     CannotStart(String),
     MachineDeleting {
-        hooks: Vec<String>,
+        state: String,
         overdue: bool,
     },
     LastMember {
@@ -69,7 +69,11 @@ pub(crate) enum Wait {
     },
     AwaitingGuest(Timestamp),
     AwaitingInfras(Timestamp),
-    Notice(Timestamp),
+    Notice {
+        until: Timestamp,
+        /// Why its node does not show it.
+        unshown: Option<String>,
+    },
     Held(Timestamp),
     Schedule(Timestamp),
     Freeze {
@@ -149,7 +153,7 @@ pub(crate) enum Wait {
     AwaitingHost,
     Unschedulable(String),
     AwaitingNode(String),
-    Uncordoning,
+    Uncordoning(Option<String>),
     HeldAfterRestart(Timestamp),
     Settling,
     Overdue(Box<Wait>),
@@ -165,6 +169,13 @@ pub(crate) struct Shown {
 
 const POST_COPY: &str = "a migration is in post-copy, where stopping it would destroy the VM";
 
+/// Someone else's words on why nothing moves, to follow our own.
+pub(super) fn because(cause: &Option<impl std::fmt::Display>) -> String {
+    cause
+        .as_ref()
+        .map_or(String::new(), |cause| format!(": {cause}"))
+}
+
 pub(super) fn held_by(hooks: &[String]) -> String {
     match hooks {
         [] => String::new(),
@@ -178,7 +189,7 @@ impl Wait {
         match *self {
             Self::AwaitingGuest(until)
             | Self::AwaitingInfras(until)
-            | Self::Notice(until)
+            | Self::Notice { until, .. }
             | Self::Held(until)
             | Self::Schedule(until)
             | Self::Freeze { until, .. }
@@ -243,15 +254,16 @@ impl Wait {
             Self::VmStopping => wait!(R::VmStopping, "someone else is stopping or deleting the VM"),
             Self::DisksMissing(problem) => alert!(R::DisksMissing, "the VM would not come back: {problem}"),
             Self::CannotStart(cause) => alert!(R::CannotStart, "the VM would not come back: {cause}"),
-            Self::MachineDeleting { hooks, overdue } => Shown { alert: *overdue, ..wait!(R::VmStopping,
-                "someone else is deleting the Machine{}", held_by(hooks)) },
+            Self::MachineDeleting { state, overdue } =>
+                Shown { alert: *overdue, ..wait!(R::VmStopping, "someone else is deleting the Machine{state}") },
             Self::LastMember { members: 1, harm } => alert!(R::LastMember, "it is the cluster's only etcd member, and {harm}"),
             Self::LastMember { members, harm } =>
                 alert!(R::LastMember, "it is one of only {members} etcd members, which have no majority without it, and {harm}"),
             Self::AwaitingGuest(_) => wait!(R::AwaitingGuest, "waiting a little for the guest's agent to send its view"),
             Self::AwaitingInfras(_) =>
                 wait!(R::AwaitingGuest, "waiting a little for the other infra clusters that may hold the guest's VMs"),
-            Self::Notice(_) => wait!(R::Notice, "the tenant has been told, and the notice period is running"),
+            Self::Notice { unshown: None, .. } => wait!(R::Notice, "the notice period is running, and the node shows the notice"),
+            Self::Notice { unshown: Some(why), .. } => wait!(R::Notice, "the notice period is running, and the tenant has not been told: {why}"),
             Self::Held(_) => wait!(R::Held, "the tenant holds the node with decant.dev/hold"),
             Self::Schedule(until) => wait!(R::Schedule, "the restart schedule allows no drain before {}", show(*until)),
             Self::Freeze { until, reason: None } => wait!(R::Schedule, "a freeze allows no drain before {}", show(*until)),
@@ -277,7 +289,7 @@ impl Wait {
                 if *by_budget { "only force or a larger budget" } else { "only force" }),
 
             Self::Detaching(trouble) => wait!(R::AwaitingSuccessor, "detaching the Machine from its pool, so that a successor is made first{}",
-                trouble.as_ref().map_or(String::new(), |cause| format!(": {cause}"))),
+                because(trouble)),
             Self::AwaitingSuccessor(state) => wait!(R::AwaitingSuccessor, "the drain begins when the Machine has a successor: {state}"),
             Self::NoSuccessor(cause) => alert!(R::NoSuccessor, "no successor was Ready in time, so the Machine stays in its pool: {cause}"),
             Self::SuccessorLost(state) => alert!(R::NoSuccessor, "the Machine's successor no longer serves: {state}"),
@@ -285,7 +297,11 @@ impl Wait {
             Self::Evicting(node) => wait!(R::Evicting, "evicting the pods of node {node}"),
             Self::DrainFailing { node, cause } => wait!(R::Evicting, "the drain of node {node} is failing: {cause}"),
             Self::PodsBlocked { node, blocker, left } => wait!(R::PodsBlocked, "pod {} is blocked by {}; {left} left on node {node}", blocker.pod,
-                if blocker.pdb.is_empty() { blocker.cause.clone() } else { format!("PodDisruptionBudget {}", blocker.pdb) }),
+                match (blocker.pdb.as_str(), blocker.message.as_str()) {
+                    ("", "") => blocker.cause.clone(),
+                    ("", words) => format!("{} ({words})", blocker.cause),
+                    (pdb, _) => format!("PodDisruptionBudget {pdb}"),
+                }),
             Self::VolumesAttached { node, volumes } => wait!(R::VolumesAttached, "volumes still attached to node {node}: {volumes}"),
             Self::GuestAway => wait!(R::GuestAway, "the guest's agent is away, so its node cannot be drained"),
             Self::NodeNotFound => wait!(R::NodeNotFound, "no node of the guest fits the VM"),
@@ -295,7 +311,7 @@ impl Wait {
                 alert!(R::DrainTimeout, "the drain window has run out, and the policy is Hold: {}", inner.message()),
             Self::HoldingRemediation(trouble) => wait!(R::HoldingRemediation,
                 "the node is drained; its Machine is being marked to skip remediation{}",
-                trouble.as_ref().map_or(String::new(), |cause| format!(": {cause}"))),
+                because(trouble)),
             Self::Unplugging =>
                 wait!(R::VolumesAttached, "the node is drained; the VM may migrate once KubeVirt has detached its hotplugged volumes"),
             Self::DrainResumed(cause) => wait!(R::Evicting, "the last try at migrating is over: {cause}"),
@@ -309,7 +325,8 @@ impl Wait {
             Self::AwaitingHost => wait!(R::AwaitingHost, "the VM is pinned to its host, and comes back once that is uncordoned"),
             Self::Unschedulable(lack) => alert!(R::NoRoom, "no host has room for the new VMI: {lack}"),
             Self::AwaitingNode(state) => wait!(R::AwaitingNode, "{state}"),
-            Self::Uncordoning => wait!(R::Uncordoning, "the node is back; lifting the cordon"),
+            Self::Uncordoning(None) => wait!(R::Uncordoning, "the node is back; lifting the cordon"),
+            Self::Uncordoning(Some(cause)) => wait!(R::Uncordoning, "the node is back, and its cordon could not be lifted yet: {cause}"),
             Self::HeldAfterRestart(end) => wait!(R::Held,
                 "the tenant holds the restarted node, which delays the guest's next restart until {} at most", show(*end)),
             Self::Settling => wait!(R::Settling, "the node is back, and must stay Ready for the settle time"),

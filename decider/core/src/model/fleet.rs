@@ -14,15 +14,14 @@ use crate::{
     index::{Index, put, set_member},
     machine::{Fence, Machine, MachineId},
     policy::{Policy, Rules},
-    view::{MigrationLimits, Presence, Vm},
+    view::{Host, MigrationLimits, Presence, Vm},
 };
 
 #[derive(Clone, Debug)]
 pub(crate) struct InfraView {
     pub presence: Presence,
     pub limits: MigrationLimits,
-    /// Whether each host is cordoned.
-    pub hosts: OrdMap<HostName, bool>,
+    pub hosts: OrdMap<HostName, Host>,
 }
 
 #[derive(Clone, Debug)]
@@ -138,8 +137,31 @@ impl Fleet {
     }
 
     /// `None` if the host is unknown, as every host is to an actuator with only a Role.
+    pub fn host(&self, host: &HostId) -> Option<&Host> {
+        self.infras.get(&host.infra)?.hosts.get(&host.name)
+    }
+
+    pub fn hosts_in_view(&self, infra: &InfraName) -> Result<&OrdMap<HostName, Host>, String> {
+        match self.infras.get(infra).filter(|it| it.presence.synced) {
+            None => Err(format!("the actuator of infra cluster {infra} is away")),
+            Some(it) if it.hosts.is_empty() => {
+                Err("the infra actuator sees no hosts: it needs the right to read Nodes".to_owned())
+            }
+            Some(it) => Ok(&it.hosts),
+        }
+    }
+
     pub fn is_cordoned(&self, host: &HostId) -> Option<bool> {
-        self.infras.get(&host.infra)?.hosts.get(&host.name).copied()
+        Some(self.host(host)?.cordoned)
+    }
+
+    /// Anyone's VMs on a host, but for those that have finished.
+    pub fn running_on<'a>(
+        &'a self,
+        host: &HostId,
+    ) -> impl Iterator<Item = (&'a VmId, &'a Vm)> + use<'a> {
+        let vms = self.vms_by_host.get(host).map(|id| (id, &*self.vms[id]));
+        vms.filter(|(_, vm)| vm.vmi.as_ref().is_some_and(|vmi| !vmi.finished))
     }
 
     /// Whether Cluster API has had its say about a VM, or has had the time to.

@@ -62,6 +62,8 @@ pub(crate) struct Counts {
     pub nodeless_vms: OrdSet<VmId>,
     /// The Machines that nobody is deleting.
     pub wanted_machines: OrdSet<MachineId>,
+    /// Those of them that have had no Node yet.
+    pub joining_machines: OrdSet<MachineId>,
     pub deleting_machines: OrdSet<MachineId>,
     pub control_plane_machines: OrdSet<MachineId>,
     pub detached_machines: OrdSet<MachineId>,
@@ -206,6 +208,11 @@ impl GuestView {
     pub fn set_machine(&mut self, id: &MachineId, new: Option<Arc<Machine>>) {
         let is = |test: fn(&Machine) -> bool| new.as_deref().is_some_and(test);
         set_member(&mut self.counts.wanted_machines, id, is(|it| !it.deleting));
+        set_member(
+            &mut self.counts.joining_machines,
+            id,
+            is(|it| it.joining && !it.deleting),
+        );
         set_member(&mut self.counts.deleting_machines, id, is(|it| it.deleting));
         set_member(
             &mut self.counts.control_plane_machines,

@@ -44,6 +44,8 @@ names! {
     VmiUid;
     /// The name of an Evacuation object.
     EvacuationId;
+    /// The name of a HostMaintenance object.
+    MaintenanceName;
 }
 
 /// A guest cluster, written `NAMESPACE/NAME`.

@@ -43,6 +43,10 @@ pub struct Machine {
     /// The Machine's creation time. It is compared only with that of other Machines.
     pub created: Timestamp,
     pub deleting: bool,
+    /// It has had no Node yet.
+    pub joining: bool,
+    /// What Cluster API says of why it is not Ready, or is not gone.
+    pub trouble: Option<String>,
     pub remediation: Remediation,
     pub fence: Fence,
     /// Present while the KubevirtMachine has any of CAPK's eviction annotations.

@@ -4,6 +4,10 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
+pub use super::{
+    eviction::{EvictionStrategy, Unhandled},
+    host::{Host, HostMark, Survey},
+};
 use crate::{
     EvacuationId, GuestId, HostName, NodeName, VmId, VmiUid, machine::MachineId,
     record::DrainProgress,
@@ -13,8 +17,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct InfraUpdate {
     pub limits: Option<MigrationLimits>,
-    /// Whether each host is cordoned; `None` removes it.
-    pub hosts: Vec<(HostName, Option<bool>)>,
+    /// `None` removes a host.
+    pub hosts: Vec<(HostName, Option<Host>)>,
     pub vms: Vec<(VmId, Option<Vm>)>,
 }
 
@@ -64,6 +68,11 @@ impl Default for MigrationLimits {
 pub struct Vm {
     /// `None` if the VM is not Decant's.
     pub guest: Option<GuestId>,
+    /// Its labels name a guest, whatever its eviction strategy.
+    pub names_guest: bool,
+    pub eviction_strategy: EvictionStrategy,
+    /// What KubeVirt says of why it is not up.
+    pub trouble: Option<Box<str>>,
     pub control_plane: bool,
     pub node_name: Option<NodeName>,
     pub hostname: String,
@@ -104,12 +113,11 @@ impl Vm {
 
     /// What the other hosts lack to take it, by the actuator's count or by the scheduler's word.
     pub(crate) fn lack_of_room(&self) -> Option<&String> {
-        match self.preflight.as_ref().map(|it| &it.room) {
-            Some(Room::None(lack)) => Some(lack),
-            _ => self
-                .unfinished_migrations()
-                .find_map(|it| it.unschedulable.as_ref()),
-        }
+        let counted = self.preflight.as_ref().and_then(|it| it.room.lack());
+        counted.or_else(|| {
+            self.unfinished_migrations()
+                .find_map(|it| it.unschedulable.as_ref())
+        })
     }
 
     pub(crate) fn started_migration(&self) -> Option<&Migration> {
@@ -238,6 +246,15 @@ pub enum Room {
     Unchecked(String),
 }
 
+impl Room {
+    pub fn lack(&self) -> Option<&String> {
+        match self {
+            Self::None(lack) => Some(lack),
+            Self::Fits | Self::Unchecked(_) => None,
+        }
+    }
+}
+
 impl Default for Room {
     fn default() -> Self {
         Self::Unchecked(String::new())
@@ -275,6 +292,10 @@ pub struct Node {
     pub cordoned: bool,
     pub cordon: Option<Cordon>,
     pub held: bool,
+    /// The tenant has said, with `decant.dev/ready`, that its restart may begin now.
+    pub restart_allowed: bool,
+    /// What its Ready condition says while that is not true.
+    pub trouble: Option<Box<str>>,
     pub announced: bool,
 }
 

@@ -16,6 +16,7 @@ impl Core {
     pub fn advice(&self, record: &Record) -> Advice {
         let status = &record.status;
         let forces = status.is_forced()
+            || status.emergency.is_some()
             || self.rules(&record.spec.guest).on_drain_timeout == OnDrainTimeout::Force;
         let next = match (status.phase, status.reason) {
             (Phase::Cancelled, _) if status.left_mark.is_some() => {
@@ -98,12 +99,12 @@ fn options(record: &Record) -> Vec<String> {
             "Look at the log and /readyz of the actuator of {}.",
             spec.infra
         )),
-        Reason::Paused => Some(format!("Resume: decant resume {}", spec.infra)),
+        Reason::Paused => Some(format!("Resume, which lets every waiting drain there begin: decant resume {}", spec.infra)),
         Reason::BreakerOpen => Some(format!(
-            "Mend KubeVirt's migrations, or accept the restarts: decant resume {}",
+            "Mend KubeVirt's migrations, or accept that every VM that waits for them is restarted: decant resume {}",
             spec.infra
         )),
-        Reason::Observing => Some(format!("Set mode: Act in a policy for {}.", spec.guest)),
+        Reason::Observing => Some(format!("Set mode: Act in a policy for {}, which lets Decant restart its marked VMs.", spec.guest)),
         Reason::Unfenced => Some(format!(
             "Fence CAPK off: kubectl label namespace {} decant.dev/managed=true",
             spec.guest.namespace
@@ -116,7 +117,7 @@ fn options(record: &Record) -> Vec<String> {
             Some("Mend the policy; kubectl get evacuationpolicies shows its problems.".to_owned())
         }
         Reason::HostNotCordoned => Some(format!(
-            "If the host is to be emptied: kubectl cordon {}",
+            "If the host is to be emptied, which restarts its marked VMs that cannot migrate: kubectl cordon {}",
             spec.host
         )),
         Reason::NoRoom => {
@@ -136,7 +137,7 @@ fn options(record: &Record) -> Vec<String> {
         )),
         Reason::DisksMissing => Some("Restore the disk or its source image.".to_owned()),
         Reason::Budget | Reason::Deadlock => Some(format!(
-            "Raise maxUnavailable in the policy for {}.",
+            "Raise maxUnavailable in the policy for {}, which takes more of its nodes down at once.",
             spec.guest
         )),
         Reason::Quorum if status.alert => {
@@ -197,14 +198,29 @@ fn options(record: &Record) -> Vec<String> {
         | Reason::Released
         | Reason::Superseded
         | Reason::HostUncordoned
+        | Reason::MaintenanceEnded
         | Reason::Operator
         | Reason::MarkCleared
         | Reason::NotOurs
         | Reason::VmRemoved => None,
     };
+    let undeleted = status.phase != Phase::Restarting
+        || status.reason == Reason::DeleteRefused
+        || status.delete_held;
+    let cancel =
+        undeleted.then(|| format!("Call it off: stop the host's drain, then decant cancel {id}"));
+    remedy
+        .into_iter()
+        .chain(override_option(record))
+        .chain(cancel)
+        .collect()
+}
+
+/// The order that would end the wait.
+pub(crate) fn override_option(Record { id, status, .. }: &Record) -> Option<String> {
     let force =
         |effect: &str, flag: &str| format!("{effect}: decant force {id}{flag} --reason TEXT");
-    let override_it = match (status.phase, status.reason) {
+    match (status.phase, status.reason) {
         (
             _,
             Reason::Observing
@@ -218,27 +234,24 @@ fn options(record: &Record) -> Vec<String> {
         (_, Reason::NoRoom | Reason::CannotStart) if status.fallback.is_some() => {
             Some(force("Stop the VM, which then stays down", ""))
         }
+        (_, Reason::Quorum) if status.fallback.is_some() => Some(force(
+            "Take it down although etcd may lose its majority",
+            "",
+        )),
         (_, Reason::LastMember) => Some(force("Restart it, which may destroy the cluster", "")),
         (_, Reason::AwaitingSuccessor) => {
             Some(force("Drain the node now, without a successor", ""))
         }
-        (Phase::Waiting, _) => Some(force("Drain and restart it regardless", "")),
+        (Phase::Waiting, _) => Some(force(
+            "Drain and restart it, whatever else of its guest is down",
+            "",
+        )),
         (Phase::Draining, _) | (_, Reason::DeleteRefused) => Some(force("Delete the VMI now", "")),
         _ if status.delete_held => Some(force("Delete the VMI now", "")),
         (Phase::Restarting, Reason::Deleting) => None,
         (Phase::Restarting, _) => Some(format!(
-            "Stop waiting for the node, and free its slot: decant release {id}"
+            "Stop waiting for the node and free its slot, after which another node of the guest may be taken down: decant release {id}"
         )),
         _ => Some(force("Delete the VMI now, undrained", " --skip-drain")),
-    };
-    let undeleted = status.phase != Phase::Restarting
-        || status.reason == Reason::DeleteRefused
-        || status.delete_held;
-    let cancel =
-        undeleted.then(|| format!("Call it off: stop the host's drain, then decant cancel {id}"));
-    remedy
-        .into_iter()
-        .chain(override_it)
-        .chain(cancel)
-        .collect()
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Core, GuestId, NodeName, evacuation::context::Observed, machine::Fence, policy::review,
+    view::Unhandled,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -181,6 +182,11 @@ impl Core {
                 &message,
                 "it is lifted once the node is Ready: start its VM if that is stopped, or else delete the Node",
             );
+        }
+        for (id, vm) in &self.fleet.vms {
+            if let Some(unhandled) = Unhandled::of(vm) {
+                find(Check::Vms, true, id, unhandled.message(), unhandled.fix());
+            }
         }
         findings.extend(self.short_windows());
         findings.sort_by_key(|finding| finding.check);

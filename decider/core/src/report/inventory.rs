@@ -5,11 +5,13 @@ use std::{collections::BTreeSet, sync::Arc};
 use jiff::Timestamp;
 
 use crate::{
-    Control, Core, EvacuationId, GuestId, HostId, InfraName, Settings, VmId,
+    Control, Core, EvacuationId, GuestId, HostId, InfraName, NodeName, Settings, VmId,
     engine::cache::Entry,
     machine::MachineId,
+    maintenance::Maintenance,
     policy::{Policy, Rules},
     record::Record,
+    view::Unhandled,
 };
 
 /// What is on a host.
@@ -40,6 +42,20 @@ impl Core {
 
     pub fn machine_of(&self, vm: &VmId) -> Option<MachineId> {
         self.fleet.vm(vm)?.machine()
+    }
+
+    /// The one node that fits a VM.
+    pub fn node_of(&self, guest: &GuestId, vm: &VmId) -> Option<&NodeName> {
+        Some(self.fleet.synced_guest(guest)?.node_of(vm)?.0)
+    }
+
+    pub fn unhandled(&self, vm: &VmId) -> Option<Unhandled> {
+        Unhandled::of(self.fleet.vm(vm)?)
+    }
+
+    /// As they are stored.
+    pub fn maintenances(&self) -> impl Iterator<Item = &Arc<Maintenance>> {
+        self.maintenances.all()
     }
 
     pub fn policies(&self) -> &[Policy] {
@@ -118,10 +134,8 @@ impl Core {
     }
 
     pub fn host(&self, host: &HostId) -> HostSummary<'_> {
-        let vm = |id: &VmId| &self.fleet.vms[id];
-        let on_host = self.fleet.vms_by_host.get(host);
-        let running = on_host.filter(|id| vm(id).vmi.as_ref().is_some_and(|vmi| !vmi.finished));
-        let (vms, other_vms) = running.partition(|id| vm(id).guest.is_some());
+        let running = self.fleet.running_on(host).map(|(id, _)| id);
+        let (vms, other_vms) = running.partition(|id| self.fleet.vms[*id].guest.is_some());
         HostSummary {
             cordoned: self.fleet.is_cordoned(host),
             stale: !self.fleet.infra_presence(&host.infra).synced,

@@ -4,4 +4,7 @@ pub mod advice;
 pub mod diagnose;
 mod dry_run;
 pub mod inventory;
+mod outlook;
+pub mod pace;
 pub mod plan;
+pub mod roll;

@@ -9,8 +9,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::dry_run::{DryRun, Pace};
 use crate::{
-    Core, GuestId, HostId, NodeName, VmId,
-    record::{DrainProgress, Method, Phase, Record},
+    Core, GuestId, HostId, NodeName, Outlook, VmId,
+    clock::Clock,
+    evacuation::outlook::{Gate, GateKind},
+    record::{DrainProgress, Method, Phase, Reason, Record},
     view::{Preflight, Room},
 };
 
@@ -26,8 +28,9 @@ pub struct Subject {
     pub drain: Result<DrainProgress, String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PlannedAction {
+    #[default]
     Migrate,
     Restart,
     Replace,
@@ -44,6 +47,8 @@ pub struct Planned {
     pub round: u32,
     /// `None` if the slowest run has no end.
     pub longest: Option<SignedDuration>,
+    /// What lies before its restart. For a VM that migrates, the times that a restart would wait for.
+    pub outlook: Outlook,
     pub warnings: Vec<String>,
     pub errors: Vec<String>,
 }
@@ -84,7 +89,7 @@ impl Core {
     /// The subjects in the order in which they would leave.
     pub fn plan(self, subjects: Vec<Subject>, now: Timestamp) -> Vec<Planned> {
         let slowest = DryRun::run(self.clone(), &subjects, Pace::Slowest, now);
-        let likely = DryRun::run(self, &subjects, Pace::Likely, now);
+        let likely = DryRun::run(self.clone(), &subjects, Pace::Likely, now);
         let rounds = rounds(
             subjects
                 .iter()
@@ -102,7 +107,11 @@ impl Core {
                 let longest = slowest
                     .left_at(&subject.vm)
                     .map(|left| left.duration_since(now));
+                if self.fleet.synced_guest(&subject.guest).is_none() && action == PlannedAction::Migrate {
+                    warnings.push("its guest's agent is away, so if its migration fails it is restarted undrained".to_owned());
+                }
                 Planned {
+                    outlook: self.planned_outlook(&subject, action, slowest.record(&subject.vm), now),
                     subject,
                     action,
                     reason,
@@ -121,6 +130,57 @@ impl Core {
             )
         });
         plan
+    }
+
+    fn planned_outlook(
+        &self,
+        subject: &Subject,
+        action: PlannedAction,
+        slowest: Option<&Record>,
+        now: Timestamp,
+    ) -> Outlook {
+        let (id, preflight) = (&subject.vm, subject.preflight.as_ref().ok());
+        let waiting = self
+            .records_of(id)
+            .find(|it| it.status.phase == Phase::Waiting);
+        let notice = self
+            .maintenances
+            .of_host(&subject.host)
+            .find_map(|(_, it)| it.notice.as_ref());
+        let supposed = || {
+            self.suppose(
+                id,
+                self.fleet.vm(id)?,
+                preflight,
+                notice,
+                true,
+                &Clock::new(now),
+            )
+        };
+        let mut outlook = waiting
+            .map(|it| self.outlook(it, now))
+            .or_else(supposed)
+            .unwrap_or_default();
+        outlook
+            .gates
+            .retain(|it| it.kind == GateKind::Timed || action != PlannedAction::Migrate);
+        // The longest time may run into a freeze that a start today would not.
+        let history = slowest.map_or(&[][..], |it| &it.status.history);
+        let late = history
+            .windows(2)
+            .find(|it| it[0].reason == Reason::Schedule);
+        let named = outlook
+            .gates
+            .iter()
+            .any(|it| it.reason == Reason::Schedule.to_string());
+        if let Some([met, next]) = late.filter(|_| !named) {
+            outlook.gates.push(Gate::timed(
+                met.reason,
+                format!("at the slowest, {}", met.message),
+                next.at,
+            ));
+        }
+        outlook
     }
 }
 

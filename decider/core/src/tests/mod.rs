@@ -48,6 +48,13 @@ fn vm_id(name: &str) -> VmId {
     }
 }
 
+fn host_id(name: &str) -> crate::HostId {
+    crate::HostId {
+        infra: "infra".into(),
+        name: name.into(),
+    }
+}
+
 fn guest_of(name: &str) -> GuestId {
     GuestId {
         namespace: vm_id(name).namespace,
@@ -140,7 +147,7 @@ impl Bench {
                 .infras
                 .values()
                 .flat_map(|infra| infra.hosts.clone())
-                .map(|(name, cordoned)| (name, Some(cordoned)))
+                .map(|(name, host)| (name, Some(host)))
                 .collect(),
             vms: old
                 .fleet
@@ -324,10 +331,21 @@ impl Bench {
     }
 
     fn cordon(&mut self, host: &str, cordoned: bool) {
+        self.host(host, |it| it.cordoned = cordoned);
+    }
+
+    fn host(&mut self, name: &str, change: impl FnOnce(&mut Host)) {
+        let known = self.core.fleet.host(&host_id(name)).cloned();
+        let mut host = known.unwrap_or(Host {
+            boot_id: "1".to_owned(),
+            memory_bytes: 64 << 30,
+            ..Host::default()
+        });
+        change(&mut host);
         self.tell(Input::InfraUpdate(
             "infra".into(),
             InfraUpdate {
-                hosts: vec![(host.into(), Some(cordoned))],
+                hosts: vec![(name.into(), Some(host))],
                 ..InfraUpdate::default()
             },
         ));

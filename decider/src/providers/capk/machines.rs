@@ -152,6 +152,8 @@ impl Machines {
             etcd_healthy: machine.etcd_healthy,
             created: machine.created,
             deleting: machine.deleting,
+            joining: machine.joining,
+            trouble: None,
             skips_drain: machine.skips_drain,
             hooks: machine.hooks.clone(),
             detachable: machine.note(&self.mark, machine.created).is_some(),

@@ -56,6 +56,8 @@ pub struct Machine {
     pub hooks: Vec<String>,
     pub created: Timestamp,
     pub deleting: bool,
+    /// It has had no Node yet.
+    pub joining: bool,
     /// The value of [`SKIP_REMEDIATION`].
     pub skip_remediation: Option<String>,
 }
@@ -126,6 +128,8 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Status {
+    #[serde(rename = "nodeRef")]
+    node_ref: Option<serde::de::IgnoredAny>,
     conditions: Vec<Condition>,
     /// Where v1beta1 keeps the conditions of v1beta2.
     v1beta2: Option<Box<Status>>,
@@ -252,6 +256,7 @@ impl From<Object> for Machine {
             hooks: hooks.take(HOOKS_KEPT).cloned().collect(),
             created: metadata.creation_timestamp,
             deleting: metadata.deletion_timestamp.is_some(),
+            joining: status.node_ref.is_none(),
             skip_remediation: metadata.annotations.remove(SKIP_REMEDIATION),
             resource_version: metadata.resource_version,
             uid: metadata.uid,

@@ -337,6 +337,31 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              emergency:
+                description: Present if an emergency has set a deadline for its host.
+                nullable: true
+                properties:
+                  deadline:
+                    description: When the host was to be empty.
+                    format: date-time
+                    type: string
+                  overridden:
+                    items:
+                      description: A protection of the tenant that an emergency can go past.
+                      enum:
+                      - Notice
+                      - Hold
+                      - Schedule
+                      - Freeze
+                      - Windows
+                      - OnDrainTimeout
+                      - ReplaceFirst
+                      type: string
+                    type: array
+                required:
+                - deadline
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               epoch:
                 default: 0
                 description: The epoch of the leader that wrote this.
@@ -463,6 +488,10 @@ spec:
                 - mark
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              maintenance:
+                description: The HostMaintenance whose drain began it.
+                nullable: true
+                type: string
               message:
                 default: ""
                 type: string
@@ -499,6 +528,11 @@ spec:
                 - name
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              nodeFoundAt:
+                description: When the node was found, if that was after the drain window had opened.
+                format: date-time
+                nullable: true
+                type: string
               noticeGiven:
                 description: >-
                   Seconds of notice that the tenant had in earlier, cancelled evacuations of this

@@ -203,6 +203,7 @@ impl Sim {
             }),
             Target::Node(id, _) => (world.find_guest(id))
                 .map(|guest| (Peer::Guest(guest), &mut self.guests[guest].link)),
+            Target::Host(_) => None,
             Target::Machine(_) => return self.command_machine(term, dispatch),
         };
         if let Some((peer, link)) = to

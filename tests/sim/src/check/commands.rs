@@ -28,6 +28,7 @@ impl Checker {
         let in_view = match target {
             Target::Vm(vm) => known.infra(&vm.infra).synced,
             Target::Node(guest, _) => known.guest(guest).synced,
+            Target::Host(host) => known.infra(&host.infra).synced,
             Target::Machine(_) => true,
         };
         require!(
@@ -55,6 +56,7 @@ impl Checker {
                     }
                     Action::Node(it) => it.intent == NodeIntent::Announce && it.notice.is_none(),
                     Action::Machine(it) => *it == MachineCommand::AllowRemediation,
+                    Action::Host(_) => false,
                 };
                 require!(Deadlines, harmless, "no stored record asks for {action:?}");
                 Ok(())

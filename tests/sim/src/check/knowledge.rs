@@ -94,7 +94,11 @@ impl Knowledge {
                 self.paused.insert(infra.clone());
             }
             Input::Control(infra, _) => drop(self.paused.remove(infra)),
-            Input::IdleSince(_) | Input::Pool(..) => {}
+            Input::IdleSince(_)
+            | Input::Pool(..)
+            | Input::Maintenances(_)
+            | Input::MaintenanceNotWritten(..)
+            | Input::Survey(..) => {}
             Input::InfraSnapshot(infra, update) => {
                 self.on_input(&Input::InfraLost(infra.clone()), now);
                 self.vms.retain(|id, _| id.infra != *infra);
@@ -147,9 +151,13 @@ impl Knowledge {
     fn update_infra(&mut self, infra: &InfraName, update: &InfraUpdate) {
         self.limits
             .extend(update.limits.map(|it| (infra.clone(), it)));
-        for (name, cordoned) in &update.hosts {
+        for (name, host) in &update.hosts {
             let (infra, name) = (infra.clone(), name.clone());
-            put(&mut self.hosts, &HostId { infra, name }, cordoned);
+            put(
+                &mut self.hosts,
+                &HostId { infra, name },
+                &host.as_ref().map(|it| it.cordoned),
+            );
         }
         for (id, vm) in &update.vms {
             put(&mut self.vms, id, vm);

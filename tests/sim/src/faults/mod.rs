@@ -140,6 +140,9 @@ impl Sim {
         let vm = self.world.vms.iter().position(|vm| match target {
             Target::Vm(id) => vm.id == *id,
             Target::Node(_, name) => vm.node.as_ref() == Some(name),
+            Target::Host(id) => vm
+                .host()
+                .is_some_and(|host| self.world.hosts[host].id == *id),
             Target::Machine(id) => vm.machine_id.as_ref() == Some(id),
         });
         let Some(vm) = vm else { return };

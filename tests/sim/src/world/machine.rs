@@ -66,6 +66,7 @@ impl World {
             hooks: Vec::new(),
             created: timestamp(it.created),
             deleting: it.deleting,
+            joining: !it.joined,
             remediation: it.remediation,
             fence: it.fence,
             eviction: it.eviction.clone(),

@@ -333,3 +333,12 @@ impl Vm {
         self.run != Run::Bare && !self.stopped && !self.removed
     }
 }
+
+impl Host {
+    pub fn show(&self) -> view::Host {
+        view::Host {
+            cordoned: self.cordoned,
+            ..view::Host::default()
+        }
+    }
+}

@@ -6,8 +6,9 @@ use crate::{
     evacuation::{
         budget::{DisruptionBudget, Slots},
         context::{Context, Interest, Running},
-        record::NodeRef,
+        record::{NodeRef, Override},
         state::{Facts, Forecast, TenantClocks},
+        wait::Wait,
     },
     view::{Node, Vm, Vmi},
 };
@@ -20,6 +21,12 @@ pub(in crate::evacuation) struct Candidate<'a> {
     pub node: Option<NodeRef>,
     /// It has its slot, and asks for the delete.
     pub at_delete: bool,
+    /// The delete of its Machine has been decided.
+    pub replacing: bool,
+    /// What an emergency has let it pass.
+    pub overridden: Vec<Override>,
+    /// The tenant's times that lie behind the first.
+    pub later: Vec<Wait>,
     /// A gate may start or extend these clocks and make this forecast. The phase stores them.
     pub tenant: TenantClocks,
     pub window_extended: bool,
@@ -36,6 +43,9 @@ impl<'a> Candidate<'a> {
             vmi,
             node: facts.node.clone(),
             at_delete: false,
+            replacing: false,
+            overridden: Vec::new(),
+            later: Vec::new(),
             tenant: facts.tenant,
             window_extended: facts.window_extended,
             forecast: Forecast::default(),

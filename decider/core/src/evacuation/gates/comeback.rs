@@ -3,7 +3,11 @@
 use super::Candidate;
 use crate::{
     clock::after,
-    evacuation::{record::Method, successor, wait::Wait},
+    evacuation::{
+        record::Method,
+        successor,
+        wait::{Wait, because, held_by},
+    },
     policy::FallbackMode,
     view::Owner,
 };
@@ -22,7 +26,7 @@ pub(super) fn vm_stopping(it: &mut Candidate) -> Option<Wait> {
         .clock
         .passed(after(it.cx.started_at, it.cx.rules.drain));
     Some(Wait::MachineDeleting {
-        hooks: machine.hooks.clone(),
+        state: held_by(&machine.hooks) + &because(&machine.trouble),
         overdue,
     })
 }
@@ -43,21 +47,31 @@ pub(super) fn disks(it: &mut Candidate) -> Option<Wait> {
 }
 
 pub(super) fn cannot_start(it: &mut Candidate) -> Option<Wait> {
-    let preflight = it.vm.preflight.as_ref()?;
-    if let Some(cause) = &preflight.cannot_start {
-        return Some(Wait::CannotStart(cause.clone()));
-    }
-    let machine = it.cx.machine()?;
-    let cause = match &preflight.needs_new_machine {
+    it.vm
+        .preflight
+        .as_ref()?
+        .cannot_start
+        .clone()
+        .map(Wait::CannotStart)
+}
+
+/// A paused pool makes no successor. The VM is restarted instead where that can work.
+pub(super) fn pool_paused(it: &mut Candidate) -> Option<Wait> {
+    it.cx
+        .machine()
+        .filter(|machine| machine.paused && machine.pool.is_some())?;
+    let cause = match &it.vm.preflight.as_ref()?.needs_new_machine {
+        _ if it.replacing || it.facts.detached.is_some() => "its replacement has begun",
+        _ if it.cx.rules.fallback == FallbackMode::Restart => return None,
         Some(cause) => cause,
-        None if machine.paused && it.cx.loses_address(it.vm) => {
+        None if it.cx.loses_address(it.vm) => {
             "a restart would change the address of its etcd member"
         }
         None => return None,
     };
-    let paused = machine.paused && machine.pool.is_some();
-    let message = format!("it needs a new Machine ({cause}), and Cluster API is paused");
-    (paused && it.cx.rules.fallback != FallbackMode::Restart).then_some(Wait::CannotStart(message))
+    Some(Wait::CannotStart(format!(
+        "it needs a new Machine ({cause}), and Cluster API is paused"
+    )))
 }
 
 pub(super) fn room(it: &mut Candidate) -> Option<Wait> {
@@ -78,9 +92,6 @@ pub(super) fn no_successor(it: &mut Candidate) -> Option<Wait> {
 /// The successor that was made first has failed since.
 pub(super) fn successor_lost(it: &mut Candidate) -> Option<Wait> {
     let mut detached = it.facts.detached.clone()?;
-    if it.cx.machine().is_some_and(|machine| machine.paused) {
-        return Some(Wait::CannotStart("Cluster API is paused".to_owned()));
-    }
     successor::find(&mut detached, it.cx)
         .err()
         .map(Wait::SuccessorLost)

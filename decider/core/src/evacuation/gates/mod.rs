@@ -37,8 +37,9 @@ pub(super) const BEFORE_DRAIN: &[Gate] = &[
     Gate(comeback::no_vm,            Waived, CallsOff, "skip-gate-no-vm"),
     Gate(comeback::disks,            Waived, CallsOff, "skip-gate-disks"),
     Gate(comeback::cannot_start,     Waived, CallsOff, "skip-gate-cannot-start"),
+    Gate(comeback::pool_paused,      Waived, CallsOff, "skip-gate-pool-paused"),
     Gate(comeback::room,             Waived, CallsOff, "skip-gate-room"),
-    Gate(comeback::no_successor,     Waived, CallsOff, "skip-gate-cannot-start"),
+    Gate(comeback::no_successor,     Waived, CallsOff, "skip-gate-no-successor"),
     Gate(views::guest,               Binds,  Delays,   "skip-gate-guest-view"),
     Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
     Gate(tenant::time,               Waived, Delays,   "skip-gate-tenant"),
@@ -64,16 +65,25 @@ const BEFORE_DELETE: &[Gate] = &[
     Gate(comeback::no_vm,            Waived, Delays,   "skip-gate-no-vm-at-delete"),
     Gate(comeback::disks,            Waived, Delays,   "skip-gate-disks-at-delete"),
     Gate(comeback::cannot_start,     Waived, Delays,   "skip-gate-cannot-start-at-delete"),
+    Gate(comeback::pool_paused,      Waived, CallsOff, "skip-gate-pool-paused-at-delete"),
     Gate(comeback::room,             Waived, CallsOff, "skip-gate-room-at-delete"),
     Gate(views::guest,               Waived, Delays,   "skip-gate-guest-view"),
     Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
-    Gate(comeback::successor_lost,   Waived, Delays,   "skip-gate-cannot-start-at-delete"),
+    Gate(comeback::successor_lost,   Waived, Delays,   "skip-gate-successor-lost"),
     Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views-at-delete"),
     Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock"),
     Gate(quorum::member_away,        Waived, Delays,   "skip-gate-member-away"),
     Gate(budget::slots,              Waived, Delays,   "skip-gate-budget-at-delete"),
     Gate(quorum::majority,           Waived, Delays,   "skip-gate-quorum-at-delete"),
     Gate(stall::tenants_doing,       Waived, Delays,   "skip-gate-stall-at-delete"),
+];
+
+/// What would keep even a migration from starting. Only an outlook asks these.
+#[rustfmt::skip]
+pub(super) const BEFORE_MIGRATION: &[Gate] = &[
+    Gate(observing::observed,        Binds,  CallsOff, "skip-gate-observed"),
+    Gate(control::paused,            Waived, CallsOff, "skip-gate-paused"),
+    Gate(comeback::room,             Waived, CallsOff, "skip-gate-room"),
 ];
 
 /// The rule, what `force` does to it, what it means for the tenant, and its fault point.
@@ -97,18 +107,29 @@ pub(super) enum Effect {
     Delays,
 }
 
+impl Gate {
+    fn check(&self, candidate: &mut Candidate) -> Option<(Wait, Effect)> {
+        let &Self(check, force, effect, fault_point) = self;
+        // A gate's plain name skips it in both lists.
+        let skipped = fault!(fault_point) || fault!(fault_point.trim_end_matches("-at-delete"));
+        if (candidate.facts.orders.forced && force == Waived) || skipped {
+            return None;
+        }
+        Some((check(candidate)?, effect))
+    }
+}
+
 pub(super) fn first_shut(gates: &[Gate], candidate: &mut Candidate) -> Option<(Wait, Effect)> {
-    let forced = candidate.facts.orders.forced;
-    gates
-        .iter()
-        .find_map(|&Gate(check, force, effect, fault_point)| {
-            // A gate's plain name skips it in both lists.
-            let skipped = fault!(fault_point) || fault!(fault_point.trim_end_matches("-at-delete"));
-            if (forced && force == Waived) || skipped {
-                return None;
-            }
-            Some((check(candidate)?, effect))
-        })
+    gates.iter().find_map(|gate| gate.check(candidate))
+}
+
+pub(super) fn all_shut(gates: &[Gate], candidate: &mut Candidate) -> Vec<Wait> {
+    let mut waits = Vec::new();
+    for gate in gates {
+        waits.extend(gate.check(candidate).map(|(wait, _)| wait));
+        waits.append(&mut candidate.later);
+    }
+    waits
 }
 
 /// The first gate before the delete that is shut, and the `stall` clock as the gates leave it.
@@ -117,8 +138,19 @@ pub(super) fn at_delete(
     cx: &Context,
     it: Running,
 ) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
+    at_commanded_delete(facts, cx, it, false)
+}
+
+/// The same, once it is decided whether the Machine is deleted.
+pub(super) fn at_commanded_delete(
+    facts: &Facts,
+    cx: &Context,
+    it: Running,
+    replacing: bool,
+) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
     let mut candidate = Candidate::new(cx, facts, it);
     candidate.at_delete = true;
+    candidate.replacing = replacing;
     (
         first_shut(BEFORE_DELETE, &mut candidate),
         candidate.tenant.stalled_since,

@@ -11,6 +11,7 @@ pub(super) fn observed(it: &mut Candidate) -> Option<Wait> {
             comeback::no_vm,
             comeback::disks,
             comeback::cannot_start,
+            comeback::pool_paused,
             comeback::room,
             quorum::last_member,
         ]

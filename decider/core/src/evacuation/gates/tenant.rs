@@ -6,6 +6,8 @@ use super::Candidate;
 use crate::{
     clock::after,
     evacuation::{
+        record::Override,
+        state::Forecast,
         wait::Wait,
         window::{self, Needs},
     },
@@ -13,43 +15,84 @@ use crate::{
 };
 
 pub(super) fn time(it: &mut Candidate) -> Option<Wait> {
+    let mut waits = delays(it);
+    if it.cx.emergency().is_some() {
+        it.overridden.extend(waits.drain(..).map(|(_, what)| what));
+    }
+    if waits.is_empty() || it.seen_node().is_some_and(|node| node.restart_allowed) {
+        it.forecast = Forecast::default();
+        return None;
+    }
+    it.later = waits.into_iter().map(|(wait, _)| wait).collect();
+    Some(it.later.remove(0))
+}
+
+/// The waits that lie ahead, in their order.
+fn delays(it: &mut Candidate) -> Vec<(Wait, Override)> {
     let (rules, clock, now) = (it.cx.rules, it.cx.clock, it.cx.now());
     let notice_ends = notice_ends(it);
-    let mut ready = notice_ends;
+    let mut waits = Vec::new();
+    if !clock.passed(notice_ends) {
+        waits.push((
+            Wait::Notice {
+                until: notice_ends,
+                unshown: unshown(it),
+            },
+            Override::Notice,
+        ));
+    }
+    let mut ready = notice_ends.max(now);
     if it.seen_node().is_some_and(|node| node.held) {
         // Counted from the first hold, so that lifting it and setting it again gains nothing.
         let hold = less(rules.max_hold, it.tenant.hold_given);
-        ready = ready.max(after(*it.tenant.held_since.get_or_insert(now), hold));
+        let hold_ends = after(*it.tenant.held_since.get_or_insert(now), hold);
+        if hold_ends > ready && !clock.passed(hold_ends) {
+            waits.push((Wait::Held(hold_ends), Override::Hold));
+            ready = hold_ends;
+        }
     }
-    let until = rules.earliest(ready.max(now));
     // A freeze that begins during another wait must be shown.
     for freeze in &rules.freezes {
         clock.wake_at(freeze.from);
     }
-    if until == now {
-        return None;
+    let until = rules.earliest(ready);
+    if until > ready && !clock.passed(until) {
+        let mut freezes = rules.freezes.iter();
+        waits.push(
+            match freezes.find(|it| it.covers(ready) || (ready..until).contains(&it.from)) {
+                Some(freeze) => (
+                    Wait::Freeze {
+                        until,
+                        reason: freeze.reason.clone(),
+                    },
+                    Override::Freeze,
+                ),
+                None => (Wait::Schedule(until), Override::Schedule),
+            },
+        );
     }
     // The earliest start may come during a hold, and is then no longer shown.
     let earliest_start = rules.earliest(notice_ends.max(now));
     it.forecast.earliest_start = (!clock.passed(earliest_start)).then_some(earliest_start);
     let forces = rules.on_drain_timeout == OnDrainTimeout::Force;
     it.forecast.restart_by = forces.then(|| after(until, rules.drain));
-    if !clock.passed(notice_ends) {
-        return Some(Wait::Notice(notice_ends));
-    }
-    if !clock.passed(ready) {
-        return Some(Wait::Held(ready));
-    }
-    clock.wake_at(until);
-    Some(
-        match rules.freezes.iter().find(|freeze| freeze.covers(now)) {
-            Some(freeze) => Wait::Freeze {
-                until,
-                reason: freeze.reason.clone(),
-            },
-            None => Wait::Schedule(until),
-        },
-    )
+    waits
+}
+
+/// Why the tenant cannot be said to know of the restart (invariant 12).
+fn unshown(it: &Candidate) -> Option<String> {
+    let why = match it.seen_node() {
+        Some(node) if node.announced => return None,
+        Some(_) => {
+            return it
+                .cx
+                .node_trouble(&it.node)
+                .or(Some("its node does not show the notice yet".to_owned()));
+        }
+        None if it.cx.sees_guest() => "no single node of the guest fits the VM",
+        None => "the guest's agent is away",
+    };
+    Some(why.to_owned())
 }
 
 fn notice_ends(it: &mut Candidate) -> Timestamp {
@@ -84,5 +127,10 @@ pub(super) fn catching_up(it: &mut Candidate) -> Option<Wait> {
         .catching_up
         .iter()
         .find(|holder| holder.id != *it.cx.id)?;
-    Some(Wait::CatchingUp(holder.vm.clone()))
+    let wait = Wait::CatchingUp(holder.vm.clone());
+    if it.cx.emergency().is_some() {
+        it.overridden.push(Override::Hold);
+        return None;
+    }
+    Some(wait)
 }

@@ -148,20 +148,9 @@ impl Deleting {
     fn hold(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Option<Next> {
         note_pinning(facts, cx, it);
         let shut;
-        (shut, facts.tenant.stalled_since) = gates::at_delete(facts, cx, it);
-        // The gates would restart a VM whose pool is paused, but this one's Machine is to be deleted.
-        let paused = self.takedown.replacing
-            && !facts.orders.forced
-            && cx.machine().is_some_and(|it| it.paused);
-        let paused = paused.then(|| {
-            (
-                Wait::CannotStart("Cluster API is paused".to_owned()),
-                Effect::CallsOff,
-            )
-        });
-        let shut = shut
-            .or(paused)
-            .filter(|_| !fault!("no-gates-after-decision"));
+        (shut, facts.tenant.stalled_since) =
+            gates::at_commanded_delete(facts, cx, it, self.takedown.replacing);
+        let shut = shut.filter(|_| !fault!("no-gates-after-decision"));
         if self.is_held() || shut.is_some() {
             self.takedown.stop_window();
         }

@@ -11,11 +11,12 @@ use crate::{
         context::{Context, Running, Visibility},
         desired::{self, Desired},
         gates::{self, Effect},
-        record::{DrainProgress, FallbackCause},
+        record::{DrainProgress, FallbackCause, Override},
         state::{Draining, Facts, Stage, Waiting},
         wait::Wait,
         window::{self, Needs},
     },
+    policy::OnDrainTimeout,
     view::Report,
 };
 
@@ -44,6 +45,7 @@ fn stage(cx: &Context, deadline: Option<Timestamp>) -> Stage {
         since: cx.now(),
         deadline,
         drained_at: None,
+        node_found_at: None,
         held: false,
     })
 }
@@ -71,6 +73,7 @@ impl Draining {
         // Once it is cordoned the node stays the same, whatever a tenant does to the other Nodes.
         if facts.node.is_none() {
             facts.node = cx.find_node(facts, it);
+            self.node_found_at = facts.node.is_some().then(|| cx.now());
         }
         let report = drain_report(facts, cx);
         if let Some(progress) = report.and_then(|report| report.drain.as_ref()) {
@@ -109,6 +112,7 @@ impl Draining {
             self.deadline = Some(cx.deadline(cx.rules.drain.min(LATE_GRACE)));
             self.step(facts, cx, it)
         } else {
+            note_forcing(facts, cx);
             deleting::enter(
                 facts,
                 cx,
@@ -122,14 +126,26 @@ impl Draining {
         let deadline = self.deadline.get_or_insert(cx.deadline(cx.rules.drain));
         // An extension that began before the agent is back would be used up waiting for it.
         let awaited = matches!(cx.visibility(), Visibility::Awaited(_));
-        !awaited
-            && window::has_ended(
+        if awaited
+            || !window::has_ended(
                 cx,
                 deadline,
                 cx.rules.drain,
                 Needs::InfraAndGuest,
                 &mut facts.window_extended,
             )
+        {
+            return false;
+        }
+        // No pod could be evicted before the node was found (invariant 2).
+        if let Some(found) = self
+            .node_found_at
+            .filter(|_| !facts.window_extended && cx.emergency().is_none())
+        {
+            facts.window_extended = true;
+            *deadline = after(found, cx.rules.drain).max(*deadline);
+        }
+        cx.clock.passed(*deadline)
     }
 
     /// The node is drained, and every gate is open.
@@ -144,7 +160,14 @@ impl Draining {
             let trouble = cx.machine_trouble().map(|report| report.message.clone());
             return Next::Stay(Wait::HoldingRemediation(trouble));
         }
-        deleting::enter(facts, cx, it, "the node is drained")
+        let why = match facts.drain.as_ref().map_or(0, |it| it.pods_forced) {
+            0 => "the node is drained".to_owned(),
+            forced => {
+                note_forcing(facts, cx);
+                format!("the node is empty, with {forced} of its pods deleted past what held them")
+            }
+        };
+        deleting::enter(facts, cx, it, &why)
     }
 
     pub(super) fn desired(&self, facts: &Facts, cx: &Context) -> Desired {
@@ -181,6 +204,12 @@ impl Draining {
             skips_remediation: true,
             ..Desired::default()
         }
+    }
+}
+
+fn note_forcing(facts: &mut Facts, cx: &Context) {
+    if !facts.orders.forced && cx.rules.on_drain_timeout == OnDrainTimeout::Hold {
+        facts.note_override(Override::OnDrainTimeout);
     }
 }
 

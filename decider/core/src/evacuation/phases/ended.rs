@@ -65,6 +65,15 @@ pub(super) fn called_off(
     }
     let (reason, message) = if facts.host_cordoned && cx.host_cordoned == Some(false) {
         (Reason::HostUncordoned, "the host was uncordoned")
+    } else if facts
+        .maintenance
+        .iter()
+        .any(|it| cx.peers.maintenance_has_let_go(it, &cx.spec.host()))
+    {
+        (
+            Reason::MaintenanceEnded,
+            "its maintenance was cancelled, or has left the host out",
+        )
     } else if vmi.mark.is_none() {
         (Reason::MarkCleared, "someone cleared the mark")
     } else if vmi.descheduled && !facts.needs_cordon && !facts.host_cordoned {

@@ -86,7 +86,10 @@ pub(super) fn failed(
         Some(cause) => format!("migration {name} failed: {cause}"),
     };
     facts.attempts.failed += 1;
-    if facts.attempts.failed < cx.rules.migration_attempts && !fault!("no-second-attempt") {
+    if facts.attempts.failed < cx.rules.migration_attempts
+        && !cx.is_too_late_to_migrate()
+        && !fault!("no-second-attempt")
+    {
         return queued::enter_again(
             facts,
             cx,

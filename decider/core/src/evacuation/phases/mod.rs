@@ -12,7 +12,7 @@ mod surging;
 mod undecided;
 mod waiting;
 
-pub(super) use self::undecided::note_adoption;
+pub(super) use self::{queued::obstacle, undecided::note_adoption};
 use super::{
     context::{Context, Running},
     desired::Desired,

@@ -51,7 +51,7 @@ pub(super) fn enter_again(
 }
 
 /// Why no migration of the VM could start.
-pub(super) fn obstacle(cx: &Context, it: Running) -> Option<String> {
+pub(in crate::evacuation) fn obstacle(cx: &Context, it: Running) -> Option<String> {
     let pinned = || cx.pinned(it.vm).filter(|_| !fault!("migrate-pinned"));
     it.vmi.not_migratable.clone().or_else(pinned)
 }
@@ -103,10 +103,29 @@ impl Queued {
             }
         }
         // A migration that is under way has its slot, or its place in KubeVirt's own line.
-        if has_turn || it.vm.has_unfinished_migration() || self.line_has_stalled(facts, cx) {
+        if has_turn || it.vm.has_unfinished_migration() {
             return submitted::enter(facts, cx, it, None);
         }
-        Next::Stay(Wait::MigrationSlot)
+        if self.deadline.is_none() {
+            // As a stage that begins anew, it has its share of an emergency's time.
+            return Next::Become(Stage::Queued(Self {
+                retry_at: None,
+                deadline: Some(cx.deadline(cx.rules.stall)),
+            }));
+        }
+        if !self.line_has_stalled(facts, cx) {
+            Next::Stay(Wait::MigrationSlot)
+        } else if cx.is_too_late_to_migrate() {
+            let message = "no migration slot came free in the emergency's time";
+            waiting::fall_back(
+                facts,
+                cx,
+                FallbackCause::SubmissionTimeout,
+                message.to_owned(),
+            )
+        } else {
+            submitted::enter(facts, cx, it, None)
+        }
     }
 
     /// The first VM that this lets through takes a slot, and is inside its window, so the line
@@ -123,7 +142,9 @@ impl Queued {
         ) {
             return false;
         }
-        if let Some(moved) = cx.peers.line_moved_at(&cx.spec.host(), cx.now()) {
+        if let Some(moved) = cx.peers.line_moved_at(&cx.spec.host(), cx.now())
+            && !cx.is_too_late_to_migrate()
+        {
             *deadline = after(moved, stall);
         }
         cx.clock.passed(*deadline)

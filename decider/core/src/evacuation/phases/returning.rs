@@ -9,10 +9,10 @@ use crate::{
     evacuation::{
         context::{Context, Interest, Visibility},
         desired::{self, Desired},
-        record::{Phase, Reason, Replacement},
+        record::{Override, Phase, Reason, Replacement},
         state::{Facts, Returning},
         successor::{self, Back},
-        wait::{Wait, held_by},
+        wait::{Wait, because, held_by},
     },
     view::{Node, Owner, Report, Vm},
 };
@@ -121,7 +121,11 @@ impl Returning {
                 Some(report) if report.is_failing() => {
                     format!("the VM could not be started yet: {}", report.message)
                 }
-                _ => "the VMI is deleted; waiting for a new one".to_owned(),
+                _ if vm.vmi.is_some() => "the VMI is shutting down".to_owned(),
+                _ => format!(
+                    "the VMI is deleted; waiting for a new one{}",
+                    because(&vm.trouble)
+                ),
             }));
         };
         self.new_vmi.get_or_insert_with(|| vmi.uid.clone());
@@ -133,7 +137,10 @@ impl Returning {
             return Err(Wait::Unschedulable(lack));
         }
         if !vm.is_up() {
-            return Err(Wait::AwaitingVm("the new VMI is not Ready".to_owned()));
+            return Err(Wait::AwaitingVm(format!(
+                "the new VMI is not Ready{}",
+                because(&vm.trouble)
+            )));
         }
         let before = match (cx.visibility(), &facts.node) {
             (Visibility::Awaited(_), _) => {
@@ -151,7 +158,7 @@ impl Returning {
             Some(node) if node.boot_id == before.boot_id && !fault!("stale-ready-is-back") => {
                 "has not reported a new boot"
             }
-            Some(node) if !node.ready => "is not Ready",
+            Some(node) if !node.ready => &format!("is not Ready{}", because(&node.trouble)),
             Some(node) if before.address_matched && !node.shares_address(vmi) => {
                 "does not have the new VMI's address"
             }
@@ -181,12 +188,16 @@ impl Returning {
             .is_some_and(|cordon| cordon.evacuation == *cx.id)
         {
             self.catching_up = node.held;
-            return Some(self.takedown.wait(facts, cx, Wait::Uncordoning));
+            let wait = Wait::Uncordoning(cx.node_trouble(&facts.node));
+            return Some(self.takedown.wait(facts, cx, wait));
         }
         let hold_ends = node
             .held
             .then(|| after(*self.held_since.get_or_insert(now), cx.rules.max_hold));
-        let hold_ends = hold_ends.filter(|end| !cx.clock.passed(*end));
+        let mut hold_ends = hold_ends.filter(|end| !cx.clock.passed(*end));
+        if hold_ends.take_if(|_| cx.emergency().is_some()).is_some() {
+            facts.note_override(Override::Hold);
+        }
         self.catching_up = hold_ends.is_some();
         let (end, wait) = match hold_ends {
             Some(end) => (end, Wait::HeldAfterRestart(end)),
@@ -210,9 +221,9 @@ impl Returning {
 
 fn replaced_by<'a>(replacement: &mut Replacement, cx: &Context<'a>) -> Result<Back<'a>, Wait> {
     if cx.vm.is_some_and(|vm| vm.vmi.is_some()) {
-        let hooks = cx
-            .named_machine
-            .map_or(String::new(), |it| held_by(&it.hooks));
+        let hooks = cx.named_machine.map_or(String::new(), |it| {
+            held_by(&it.hooks) + &because(&it.trouble)
+        });
         return Err(Wait::AwaitingVm(format!(
             "Cluster API is deleting the Machine{hooks}"
         )));

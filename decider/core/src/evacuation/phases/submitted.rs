@@ -77,6 +77,9 @@ impl Submitted {
             if own.is_none()
                 && let Some(next) = undecided::if_observed(cx)
             {
+                // The VMIM may be on its way, and is then withdrawn. The actuator would take its
+                // name, used again, for a migration that someone has removed on purpose.
+                facts.attempts.ended += 1;
                 return next;
             }
             if let Some(next) = unless_room(facts, cx, it, own) {
@@ -110,6 +113,10 @@ impl Submitted {
                 (None, _, _, Some((Outcome::Retrying, cause))) => {
                     Wait::MigrationNotCreated { name, cause }
                 }
+                (Some(own), ..) if !own.message.is_empty() => Wait::MigrationHeldUp {
+                    name,
+                    cause: own.message.clone(),
+                },
                 _ => Wait::MigrationPending(name),
             },
         )
@@ -123,6 +130,7 @@ impl Submitted {
             && cx
                 .peers
                 .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.clock)
+            && !cx.is_too_late_to_migrate()
             && !fault!("submission-runs-in-line");
         let expired = self
             .deadline

@@ -8,7 +8,7 @@ use crate::evacuation::{
     context::{Context, Running},
     desired::{self, Desired},
     gates::{self, Effect},
-    record::Method,
+    record::{Method, Override},
     state::{Facts, Stage, Surging, Waiting},
     successor,
     wait::Wait,
@@ -24,6 +24,10 @@ pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running) -> Option<Next
         && !cx.is_member(it.vm)
         && it.vmi.is_live()
         && !facts.orders.forced;
+    if applies && cx.emergency().is_some() {
+        facts.note_override(Override::ReplaceFirst);
+        return None;
+    }
     facts.detached = Some(applies.then(|| deleting::machine_of(cx))??);
     facts.no_successor = None;
     let deadline = Some(cx.deadline(cx.rules.r#return));

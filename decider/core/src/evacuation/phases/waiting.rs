@@ -48,6 +48,7 @@ pub(super) fn could_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
         && it.vm.lack_of_room().is_none()
         && !it.vm.has_unfinished_migration()
         && queued::obstacle(cx, it).is_none()
+        && !cx.is_too_late_to_migrate()
 }
 
 /// Goes back to migrating if the cause of the fallback has gone, or may have (invariant 3).
@@ -98,6 +99,7 @@ impl Waiting {
             tenant,
             window_extended,
             forecast,
+            overridden,
             ..
         } = candidate;
         let until = shut.as_ref().and_then(|(wait, _)| wait.until());
@@ -123,6 +125,9 @@ impl Waiting {
         }
         second_look(facts, cx, it, true).unwrap_or_else(|| {
             facts.warning = warning.flatten();
+            overridden
+                .into_iter()
+                .for_each(|what| facts.note_override(what));
             surging::enter(facts, cx, it).unwrap_or_else(|| draining::enter(facts, cx, it))
         })
     }

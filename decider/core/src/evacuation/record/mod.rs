@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{newer::*, reason::*, status::*};
 use crate::{
-    EvacuationId, GuestId, HostId, HostName, InfraName, VmId, VmiUid, digest, machine::MachineId,
+    EvacuationId, GuestId, HostId, HostName, InfraName, MaintenanceName, VmId, VmiUid, digest,
+    machine::MachineId, maintenance::Notice,
 };
 
 /// Our VMIMs are named by this prefix and so many hex digits.
@@ -40,6 +41,11 @@ pub(crate) fn migration_name(id: &EvacuationId, started_at: Timestamp, ended: u3
         (first, _) => digest(&[&first, &ended.to_string()], 16),
     };
     format!("{MIGRATION_PREFIX}{}", &hash[..MIGRATION_DIGITS])
+}
+
+fn seconds(since: Option<Timestamp>, until: Timestamp) -> u32 {
+    let seconds = since.map_or(0, |since| until.duration_since(since).as_secs());
+    u32::try_from(seconds).unwrap_or(0)
 }
 
 fn trace_id(id: &EvacuationId, started_at: Timestamp) -> String {
@@ -134,6 +140,15 @@ impl Record {
         }
     }
 
+    /// For a VM whose host is supposed to be drained. It is never stored.
+    pub(crate) fn supposed(spec: Spec, now: Timestamp) -> Self {
+        Self {
+            id: EvacuationId::default(),
+            spec,
+            status: Status::new(now),
+        }
+    }
+
     /// Stands in for a record whose status cannot be read. It may have fallen back already, and
     /// fallback is one-way, so it must not migrate.
     pub fn damaged(id: EvacuationId, spec: Spec, now: Timestamp) -> Self {
@@ -197,14 +212,25 @@ impl Record {
             && earlier.spec.vmi == self.spec.vmi
             && status.started_at.duration_since(ended) <= CARRIED_FOR
         {
-            let until_then = |since: Option<Timestamp>| {
-                let seconds = since.map_or(0, |since| ended.duration_since(since).as_secs());
-                u32::try_from(seconds).unwrap_or(0)
-            };
+            let until_then = |since| seconds(since, ended);
             status.notice_given = was
                 .notice_given
                 .saturating_add(until_then(was.announced_at));
             status.hold_given = was.hold_given.saturating_add(until_then(was.held_since));
+        }
+    }
+
+    /// Notes its maintenance, and counts the notice and the hold that came before the host's turn.
+    pub(crate) fn join(&mut self, maintenance: &MaintenanceName, notice: Option<&Notice>) {
+        let status = &mut self.status;
+        status.maintenance = Some(maintenance.clone());
+        if let Some(it) = notice {
+            status.notice_given = status
+                .notice_given
+                .max(seconds(it.announced_at, status.started_at));
+            status.hold_given = status
+                .hold_given
+                .max(seconds(it.held_since, status.started_at));
         }
     }
 

@@ -136,6 +136,7 @@ pub enum Reason {
     Released,
     Superseded,
     HostUncordoned,
+    MaintenanceEnded,
     Operator,
     MarkCleared,
     NotOurs,
@@ -208,4 +209,16 @@ pub enum OrderKind {
     Release,
     Pause,
     Resume,
+}
+
+/// A protection of the tenant that an emergency can go past.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display)]
+pub enum Override {
+    Notice,
+    Hold,
+    Schedule,
+    Freeze,
+    Windows,
+    OnDrainTimeout,
+    ReplaceFirst,
 }

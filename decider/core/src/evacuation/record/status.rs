@@ -4,15 +4,15 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FallbackCause, Method, OrderKind, Phase, Reason};
-use crate::{HostName, NodeName, VmiUid};
+use super::{FallbackCause, Method, OrderKind, Override, Phase, Reason};
+use crate::{HostName, MaintenanceName, NodeName, VmiUid};
 
 /// Enough for every phase and the reasons that matter, and small beside the object's size limit.
 const HISTORY_LIMIT: usize = 24;
 /// Those that count most come first.
 const POLICY_LIMIT: usize = 20;
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -97,6 +97,9 @@ pub struct Status {
     /// Since when the drained node has waited for KubeVirt to detach hotplugged volumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drained_at: Option<Timestamp>,
+    /// When the node was found, if that was after the drain window had opened.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_found_at: Option<Timestamp>,
     /// A safety check has held the delete back since it was due.
     #[serde(default, skip_serializing_if = "is_default")]
     pub delete_held: bool,
@@ -132,6 +135,12 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub left_mark: Option<LeftMark>,
 
+    /// The HostMaintenance whose drain began it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<MaintenanceName>,
+    /// Present if an emergency has set a deadline for its host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub emergency: Option<Overridden>,
     /// The policies that have matched the guest while this ran.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<String>,
@@ -176,6 +185,9 @@ impl Status {
             notice_given: 0,
             hold_given: 0,
             drained_at: None,
+            node_found_at: None,
+            maintenance: None,
+            emergency: None,
             delete_held: false,
             delete_held_since: None,
             detached: None,
@@ -276,6 +288,15 @@ impl Status {
 pub enum Deadline {
     At(Timestamp),
     Unreadable(String),
+}
+
+/// What an emergency has cost the tenant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Overridden {
+    /// When the host was to be empty.
+    pub deadline: Timestamp,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overridden: Vec<Override>,
 }
 
 /// The migrations so far.

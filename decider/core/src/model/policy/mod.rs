@@ -372,7 +372,7 @@ pub enum Budget {
 }
 
 impl Budget {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let number = |text: &str, most| {
             let number = text.parse::<usize>().ok()?;
             // Not `+5` or `05`, which the CRD refuses.

@@ -15,7 +15,7 @@ use crate::{
     engine::outbox::Outbox,
     machine::Machine,
     record::Record,
-    view::{InfraUpdate, Report, Vm},
+    view::{Host, InfraUpdate, Report, Vm},
 };
 
 /// How long a thing takes that works at once. It only has to put events in order.
@@ -101,6 +101,7 @@ impl DryRun {
         {
             self.core.settings.breaker_failures = usize::MAX;
         }
+        self.core.maintenances.stand_still = true;
         // Evacuations that are under way are played too, since they hold slots.
         self.core.outbox = Outbox::default();
         let ids: Vec<_> = self
@@ -154,7 +155,19 @@ impl DryRun {
             );
         }
         for subject in self.subjects.clone().into_values() {
-            let hosts = vec![(subject.host.name.clone(), Some(true))];
+            let host = self
+                .core
+                .fleet
+                .host(&subject.host)
+                .cloned()
+                .unwrap_or_default();
+            let hosts = vec![(
+                subject.host.name.clone(),
+                Some(Host {
+                    cordoned: true,
+                    ..host
+                }),
+            )];
             self.apply(Input::InfraUpdate(
                 subject.host.infra.clone(),
                 InfraUpdate {

@@ -47,6 +47,12 @@ policies:
     - apiGroups: [decant.dev]
       resources: [evacuationpolicies/status]
       verbs: [patch]
+    - apiGroups: [decant.dev]
+      resources: [hostmaintenances]
+      verbs: [list, watch, create, patch, delete]
+    - apiGroups: [decant.dev]
+      resources: [hostmaintenances/status]
+      verbs: [patch]
 
 cluster-api:
   without: CAPK's VMs are only observed, and no Machine is replaced

@@ -9,8 +9,8 @@ use decant_core::{
     EvacuationId, HostName, Input,
     command::{Action, Dispatch, Target, VmCommand},
     view::{
-        self, AddressOnRestart, DiskProblem, InfraUpdate, Migration, MigrationState, Outcome,
-        Owner, Preflight,
+        self, AddressOnRestart, DiskProblem, EvictionStrategy, InfraUpdate, Migration,
+        MigrationState, Outcome, Owner, Preflight,
     },
 };
 
@@ -28,7 +28,7 @@ pub struct Agent {
     pub link: Link,
     /// Of VMs and VMIs, of VMIMs, and of hosts.
     pub watches: [DelayQueue; 3],
-    hosts: BTreeMap<HostName, bool>,
+    hosts: BTreeMap<HostName, view::Host>,
     vms: BTreeMap<usize, VmState>,
 }
 
@@ -63,7 +63,7 @@ struct Task {
 pub enum Event {
     Vm(usize, Option<Seen>),
     Vmims(usize, Vec<Vmim>),
-    Host(HostName, bool),
+    Host(HostName, view::Host),
     Checked(usize),
     Wake(usize),
     Attempt(usize),
@@ -82,7 +82,7 @@ impl Agent {
         };
         let vms = (0..world.vms.len()).filter(|&vm| world.vms[vm].infra == infra);
         Self {
-            hosts: hosts.map(|it| (it.id.name.clone(), it.cordoned)).collect(),
+            hosts: hosts.map(|it| (it.id.name.clone(), it.show())).collect(),
             vms: vms.map(|vm| (vm, state(vm))).collect(),
             ..Self::default()
         }
@@ -144,6 +144,13 @@ fn see(world: &World, index: usize) -> Option<Seen> {
 
     let view = view::Vm {
         guest: vm.labelled.then(|| world.guests[vm.guest].id.clone()),
+        names_guest: vm.labelled,
+        eviction_strategy: if vm.neighbour {
+            EvictionStrategy::LiveMigrate
+        } else {
+            EvictionStrategy::External
+        },
+        trouble: None,
         control_plane: vm.control_plane,
         node_name: vm.node.clone().filter(|_| vm.naming == Naming::Annotation),
         hostname: vm.hostname(),
@@ -222,7 +229,7 @@ impl Sim {
             }
             Change::Host(host) if world.infras[world.hosts[host].infra].shows_hosts => {
                 let it = &world.hosts[host];
-                (it.infra, 2, Event::Host(it.id.name.clone(), it.cordoned))
+                (it.infra, 2, Event::Host(it.id.name.clone(), it.show()))
             }
             _ => return,
         };
@@ -252,10 +259,10 @@ impl Sim {
                 self.state(vm).checked = true;
                 vm
             }
-            Event::Host(name, cordoned) => {
-                agent.hosts.insert(name.clone(), cordoned);
+            Event::Host(name, host) => {
+                agent.hosts.insert(name.clone(), host.clone());
                 let update = InfraUpdate {
-                    hosts: vec![(name, Some(cordoned))],
+                    hosts: vec![(name, Some(host))],
                     ..InfraUpdate::default()
                 };
                 return self.send_infra_update(infra, update);
@@ -283,7 +290,9 @@ impl Sim {
         let vms = agent.vms.iter().filter(|(_, state)| state.seen.is_some());
         let update = InfraUpdate {
             limits: Some(it.limits),
-            hosts: hosts.map(|(name, is)| (name.clone(), Some(*is))).collect(),
+            hosts: hosts
+                .map(|(name, is)| (name.clone(), Some(is.clone())))
+                .collect(),
             vms: (vms.map(|(&vm, state)| (self.world.vms[vm].id.clone(), state.describe())))
                 .collect(),
         };

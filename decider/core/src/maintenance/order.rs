@@ -1,0 +1,43 @@
+//! Which host goes next. The roll and `plan --all` share this.
+//!
+//! The first host's VMs can only go to hosts that still await their turn, and so move twice. The
+//! cheapest host therefore goes first, and a further one joins only once its VMs fit on hosts that
+//! are done: a roll widens to `maxParallel` as those fill with room.
+
+use decant_guards::fault;
+
+use super::assess::Assessment;
+use crate::{GuestId, HostName};
+
+/// The lowest goes first.
+pub(crate) fn cost(host: &Assessment) -> (bool, usize, usize, &HostName) {
+    let twice = host
+        .vms
+        .iter()
+        .filter(|it| it.restarts() && !it.outlook.pinned);
+    (
+        host.would_stall(),
+        twice.count(),
+        host.vms.len(),
+        &host.host.name,
+    )
+}
+
+/// A guest whose restarts on `host` would have to wait for those on the hosts under way.
+pub(crate) fn rival<'a>(
+    host: &'a Assessment,
+    under_way: &[&'a Assessment],
+) -> Option<(&'a GuestId, &'a HostName)> {
+    if fault!("roll-ignores-rivals") {
+        return None;
+    }
+    host.restarts.iter().find_map(|(guest, own)| {
+        let others = under_way
+            .iter()
+            .filter_map(|it| Some((&it.host.name, it.restarts.get(guest)?)));
+        let count: usize = others.clone().map(|(_, it)| it.count).sum();
+        let mut rivals = others
+            .filter(|(_, it)| count + own.count > own.limit || (own.members > 0 && it.members > 0));
+        rivals.next().map(|(name, _)| (guest, name))
+    })
+}
