@@ -95,6 +95,7 @@ impl Flags {
             breaker_failures: self.breaker_failures.get(),
             breaker_namespaces: self.breaker_namespaces.get(),
             host_timeout: self.host_timeout,
+            ..Settings::default()
         }
     }
 }

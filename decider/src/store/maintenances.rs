@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use super::crd::{HostMaintenance, HostMaintenanceSpec};
 
 #[derive(Deserialize)]
-struct Object {
+pub(super) struct Object {
     metadata: ObjectMeta,
     #[serde(default)]
     spec: Value,
@@ -49,7 +49,7 @@ pub fn watch(client: Client) -> impl Stream<Item = Option<Vec<Arc<Maintenance>>>
     })
 }
 
-fn read(
+pub(super) fn read(
     Object {
         metadata,
         spec,

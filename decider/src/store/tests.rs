@@ -103,6 +103,16 @@ fn stored_policies_open_whole_and_valid() {
 }
 
 #[test]
+fn stored_maintenances_open_whole() {
+    for item in stored("maintenances.yaml") {
+        let it = super::maintenances::read(serde_json::from_value(item.clone()).unwrap());
+        assert_eq!((&it.unreadable, it.spec.problem()), (&None, None));
+        assert!(keeps(&json!(it.spec), &item["spec"]), "{it:#?}");
+        assert!(keeps(&json!(it.status), &item["status"]), "{it:#?}");
+    }
+}
+
+#[test]
 fn stored_pauses_open_whole() {
     let maps = stored("pauses.yaml");
     for json in maps
@@ -246,12 +256,15 @@ fn unused(schema: &Value, objects: &[&Value], path: &str) -> Vec<String> {
 
 #[test]
 fn every_field_of_the_crds_is_in_some_stored_object() {
-    let [evacuation, policy, _] = crd::definitions().map(|crd| json!(crd.spec.versions[0].schema));
+    let [evacuation, policy, maintenance] =
+        crd::definitions().map(|crd| json!(crd.spec.versions[0].schema));
     let mut missing = Vec::new();
     for (schema, file, part) in [
         (&evacuation, "evacuations.yaml", "spec"),
         (&evacuation, "evacuations.yaml", "status"),
         (&policy, "policies.yaml", "spec"),
+        (&maintenance, "maintenances.yaml", "spec"),
+        (&maintenance, "maintenances.yaml", "status"),
     ] {
         let items = stored(file);
         let parts: Vec<_> = items.iter().map(|item| &item[part]).collect();

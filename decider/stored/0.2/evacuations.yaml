@@ -157,3 +157,29 @@ items:
     noSuccessor: the new Machine workers-b2n6v has no VM
     epoch: 5120
     revision: 3
+- apiVersion: decant.dev/v1alpha1
+  kind: Evacuation
+  metadata: {name: urgent-7d8e9f0a1b}
+  spec:
+    infra: infra
+    host: host-3
+    guest: team-c/web
+    vmi: {namespace: team-c, name: urgent, uid: 7b1f2a63-0009-4000-8000-000000000009}
+    attempt: 1
+  status:
+    version: 2
+    phase: Draining
+    reason: Evicting
+    message: evicting the pods of node urgent
+    deadline: "2027-01-04T10:13:30Z"
+    startedAt: "2027-01-04T10:00:00Z"
+    phaseSince: "2027-01-04T10:00:00Z"
+    fallback: {cause: NotMigratable, message: "the VMI cannot migrate: DisksNotLiveMigratable", at: "2027-01-04T10:00:00Z"}
+    node: {name: urgent, bootId: boot-1}
+    nodeFoundAt: "2027-01-04T10:01:00Z"
+    maintenance: fan
+    emergency:
+      deadline: "2027-01-04T10:15:00Z"
+      overridden: [Notice, Hold, Schedule, Freeze, Windows, OnDrainTimeout, ReplaceFirst]
+    epoch: 5120
+    revision: 3

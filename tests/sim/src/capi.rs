@@ -100,8 +100,13 @@ impl Sim {
                     .allowing_remediation(&self.world, vm, self.agenda.now);
                 (Remediation::SkippedByUs, Remediation::Allowed)
             }
-            MachineCommand::Detach { .. } | MachineCommand::Reattach { .. } => {
-                panic!("no Machine here is detachable")
+            MachineCommand::Detach { newer_than, .. } => {
+                return self.world.detach(vm, *newer_than, &mut self.agenda);
+            }
+            MachineCommand::Reattach { surplus } => {
+                return self
+                    .world
+                    .put_back(vm, surplus.as_deref(), &mut self.agenda);
             }
             MachineCommand::ClearEviction => {
                 return self.world.edit_machine(vm, |it| it.eviction = None);
@@ -135,6 +140,8 @@ impl Sim {
         let undone = match task.command {
             MachineCommand::SkipRemediation => machine.remediation == Remediation::Allowed,
             MachineCommand::AllowRemediation => machine.remediation == Remediation::SkippedByUs,
+            MachineCommand::Detach { .. } => machine.detachment.is_none_or(|it| !it.complete),
+            MachineCommand::Reattach { .. } => machine.detachment.is_some(),
             _ => false,
         };
         if undone && std::mem::take(&mut task.tried) {

@@ -82,6 +82,7 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
                 NoRoom,
                 LastMember,
                 CannotStart,
+                NoSuccessor,
             ],
         ),
         (
@@ -95,6 +96,7 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
                 NodeAmbiguous,
                 DrainTimeout,
                 HoldingRemediation,
+                AwaitingSuccessor,
                 Budget,
                 Quorum,
                 MigrationRunning,
@@ -123,7 +125,13 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
         (Phase::Replaced, &[Recovered]),
         (
             Phase::Cancelled,
-            &[HostUncordoned, Operator, MarkCleared, NotOurs],
+            &[
+                HostUncordoned,
+                MaintenanceEnded,
+                Operator,
+                MarkCleared,
+                NotOurs,
+            ],
         ),
         (Phase::Gone, &[VmRemoved]),
     ];
@@ -142,6 +150,9 @@ fn expected() -> impl Iterator<Item = CoveragePoint> {
         "VMI deleted",
         "VM started",
         "Machine deleted",
+        "Machine detached",
+        "Machine put back",
+        "host rebooted",
         "mark cleared",
         "plan compared",
         "Machine remediated",

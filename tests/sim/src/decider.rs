@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, rc::Rc};
 
-use decant_core::{Core, EvacuationId, Input, Written, machine::MachineId, record::Record};
+use decant_core::{
+    Core, EvacuationId, Input, Written, machine::MachineId, maintenance::Maintenance,
+    record::Record,
+};
 use jiff::Timestamp;
 
 use crate::{
@@ -27,8 +30,8 @@ pub struct Term {
     pub streams: BTreeMap<Peer, Stream>,
     /// Its writes that are on their way arrive no earlier.
     pub frozen_until: Ms,
-    /// Of the store, and of all else in the management cluster.
-    pub watches: [DelayQueue; 2],
+    /// Of the store, of all else in the management cluster, and of the maintenances.
+    pub watches: [DelayQueue; 3],
     /// How far its clock is ahead.
     skew: Ms,
     versions: BTreeMap<EvacuationId, u64>,
@@ -53,6 +56,7 @@ pub enum Event {
     /// A write reaches the API server.
     Write(Write),
     Answer(EvacuationId, Option<u64>, Written),
+    WriteMaintenance(Box<Maintenance>),
     Expire(EvacuationId),
     PatchMachine(MachineId),
 }
@@ -78,6 +82,7 @@ impl Sim {
         match event {
             Event::Begin => self.begin_term(),
             Event::Write(write) => self.write(term, write),
+            Event::WriteMaintenance(it) => self.write_maintenance(*it),
             _ if self.terms[term].core.is_none() => {}
             Event::End => self.end_term(term, 100),
             Event::Reconcile => self.reconcile(term),
@@ -160,6 +165,7 @@ impl Sim {
         for (infra, control) in self.controls.clone() {
             self.input(term, Input::Control(infra, control));
         }
+        self.input(term, Input::Maintenances(self.maintenances.clone()));
         self.list_machines(term);
         for peer in self.peers() {
             self.agenda
@@ -238,6 +244,9 @@ impl Sim {
                 trace::record(&record)
             );
             self.send_write(term, record);
+        }
+        for maintenance in output.maintenance_writes {
+            self.send_maintenance_write(term, maintenance);
         }
         for id in output.expired {
             self.agenda.after(1..30, (term, Event::Expire(id)));

@@ -11,6 +11,7 @@ mod coverage;
 mod decider;
 mod fault_points;
 mod faults;
+mod maintenances;
 mod plan;
 mod sim;
 mod soak;

@@ -1,8 +1,8 @@
 //! One run: a storm of faults, a calm, and then an operator who mends whatever is still in the way.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use decant_core::{Control, InfraName, Input, Settings};
+use decant_core::{Control, InfraName, Input, Settings, maintenance::Maintenance};
 
 use crate::{
     agenda::{Agenda, HOUR, MINUTE, Ms, NEVER, SECOND, emit, span},
@@ -26,6 +26,7 @@ pub struct Sim {
     pub agenda: Agenda,
     pub world: World,
     pub store: Store,
+    pub maintenances: Vec<Arc<Maintenance>>,
     pub controls: BTreeMap<InfraName, Control>,
     pub settings: Settings,
     pub terms: Vec<Term>,
@@ -38,6 +39,10 @@ pub struct Sim {
     pub repeats: bool,
     pub store_fails_until: Ms,
     steps: u32,
+    /// Every cause of a wait is being taken away for good.
+    ending: bool,
+    /// When the world or a record last changed.
+    changed_at: Ms,
 }
 
 /// How a run differs from the plain one that its seed stands for.
@@ -118,7 +123,18 @@ impl Sim {
             }
             world.hosts[0].cordoned = agenda.percent(80);
         } else {
-            agenda.after(0..10 * SECOND, Fault::HostDrained);
+            let rolls = setup.faults.map_or_else(
+                || agenda.percent(15),
+                |it| it.contains(&Fault::MaintenanceStarted),
+            );
+            agenda.after(
+                0..10 * SECOND,
+                if rolls {
+                    Fault::MaintenanceStarted
+                } else {
+                    Fault::HostDrained
+                },
+            );
         }
         agenda.at(100, (0, decider::Event::Begin));
         let settings = Settings {
@@ -126,6 +142,7 @@ impl Sim {
             retention: span(agenda.pick(&[10 * MINUTE, 7 * 24 * HOUR])),
             breaker_failures: agenda.pick(&[2, 10]),
             breaker_namespaces: agenda.pick(&[1, 2]),
+            resurvey: span(5 * MINUTE),
             ..Settings::default()
         };
         let infras = (0..world.infras.len()).map(|infra| infra::Agent::new(&world, infra));
@@ -150,6 +167,7 @@ impl Sim {
             infras,
             guests,
             store: Store::default(),
+            maintenances: Vec::new(),
             controls: BTreeMap::new(),
             terms: Vec::new(),
             checker,
@@ -157,6 +175,8 @@ impl Sim {
             repeats: agenda.percent(30),
             store_fails_until,
             steps: 0,
+            ending: false,
+            changed_at: 0,
             settings,
             agenda,
             world,
@@ -174,16 +194,26 @@ impl Sim {
         for _ in 0..MOST_ROUNDS {
             emit!(self.agenda, "an operator mends what is in the way");
             self.mend();
+            let released = self.mend_maintenances();
             self.rest(REST)?;
             let core = self.leader().and_then(|it| self.terms[it].core.as_ref());
             let mut infras = self.world.infras.iter();
-            if !core.is_some_and(|core| infras.any(|infra| core.breaker_is_open(&infra.name))) {
+            if !released
+                && !core.is_some_and(|core| infras.any(|infra| core.breaker_is_open(&infra.name)))
+            {
                 break;
             }
         }
+        self.ending = true;
+        if !self.maintenances.is_empty() {
+            emit!(self.agenda, "every maintenance is deleted");
+            self.delete_maintenances();
+        }
         emit!(self.agenda, "every host is uncordoned");
         for host in 0..self.world.hosts.len() {
-            if self.world.hosts[host].cordoned || self.world.hosts[host].draining {
+            self.world.hosts[host].draining = false;
+            let it = &self.world.hosts[host];
+            if it.cordoned && !it.mark.iter().any(|it| it.cordoned) {
                 self.world.uncordon(host, &mut self.agenda);
             }
         }
@@ -196,10 +226,12 @@ impl Sim {
 
     /// Runs until nothing is due for `quiet`.
     fn run_until_quiet(&mut self, quiet: Ms) -> Result<(), Violation> {
+        self.changed_at = self.agenda.now;
         self.publish();
         while let Some(time) = self.agenda.next_time()
             && time - self.agenda.now < quiet
             && !self.asks_for_room_in_vain()
+            && !self.only_surveys(time)
         {
             self.check_if_calm(time - 1);
             self.checker.verdict()?;
@@ -218,15 +250,28 @@ impl Sim {
         if self.asks_for_room_in_vain() {
             return Ok(());
         }
-        self.agenda.now += HOUR;
-        self.check_if_calm(self.agenda.now);
+        if self
+            .agenda
+            .next_time()
+            .is_none_or(|next| next > self.agenda.now + HOUR)
+        {
+            self.agenda.now += HOUR;
+            self.check_if_calm(self.agenda.now);
+        }
         let served = self
             .guests
             .iter()
             .map(|it| it.link.stream.is_some() && it.lie.is_none());
         let served: Vec<_> = served.collect();
+        self.checker.hosts_at_rest(&self.world);
         self.checker.at_rest(&self.world, &self.store, &served);
         self.checker.verdict()
+    }
+
+    /// A host that is blocked is surveyed again for ever, so a run with one rests when nothing else
+    /// has happened for longer than any window, hold or freeze.
+    fn only_surveys(&self, next: Ms) -> bool {
+        next - self.changed_at > 2 * HOUR && self.maintenances.iter().any(|it| it.is_blocked())
     }
 
     /// Where room is unchecked, only a new VMIM can ask for it, and that goes on until there is some.
@@ -236,15 +281,16 @@ impl Sim {
             .store
             .records()
             .filter(|it| it.status.attempts.ended > 30);
-        records.any(|record| {
-            let vm = world.find_vm(&record.spec.vm()).map(|vm| &world.vms[vm]);
-            let asks =
-                record.is_active() && record.status.attempts.lacked_room && record.status.alert;
-            asks && vm.is_some_and(|vm| {
-                vm.host().is_some_and(|host| world.hosts[host].cordoned)
-                    && !world.places(&[]).fit(world, vm)
+        !self.ending
+            && records.any(|record| {
+                let vm = world.find_vm(&record.spec.vm()).map(|vm| &world.vms[vm]);
+                let asks =
+                    record.is_active() && record.status.attempts.lacked_room && record.status.alert;
+                asks && vm.is_some_and(|vm| {
+                    vm.host().is_some_and(|host| world.hosts[host].cordoned)
+                        && !world.places(&[]).fit(world, vm)
+                })
             })
-        })
     }
 
     fn step(&mut self) {
@@ -268,6 +314,9 @@ impl Sim {
 
     /// Gives what has changed to the watches.
     fn publish(&mut self) {
+        if !self.world.changes.is_empty() || !self.store.changes.is_empty() {
+            self.changed_at = self.agenda.now;
+        }
         if !self.world.changes.is_empty() {
             self.world.derive(&mut self.agenda);
             self.checker.facts.observe(&self.world, self.agenda.now);

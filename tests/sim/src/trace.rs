@@ -94,6 +94,8 @@ pub fn input(input: &Input) -> Option<String> {
             flags([
                 (it.deleting, "deleting"),
                 (it.paused, "paused"),
+                (it.detachment.is_some(), "detached"),
+                (it.surplus, "surplus"),
                 (it.etcd_healthy == Some(false), "etcd-dead")
             ])
         ),

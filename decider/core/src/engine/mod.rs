@@ -51,6 +51,8 @@ pub struct Settings {
     pub breaker_namespaces: usize,
     /// How long a host of a maintenance may take over a phase before it alerts.
     pub host_timeout: SignedDuration,
+    /// After this long, and a little longer in a large fleet, a blocked host is surveyed again.
+    pub resurvey: SignedDuration,
 }
 
 impl Default for Settings {
@@ -64,6 +66,7 @@ impl Default for Settings {
             breaker_failures: 10,
             breaker_namespaces: 3,
             host_timeout: SignedDuration::from_mins(30),
+            resurvey: SignedDuration::from_secs(5),
         }
     }
 }

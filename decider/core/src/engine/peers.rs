@@ -85,12 +85,19 @@ impl Peers for Core {
     }
 
     fn restarts_left(&self, spec: &Spec) -> usize {
-        let evacuations = self.cache.live_of_host(&spec.host()).map(|it| it.latest());
-        let of_guest = evacuations
-            .filter(|it| it.record.spec.guest == spec.guest && it.record.spec.vmi != spec.vmi);
-        1 + of_guest
-            .filter(|it| it.record.is_active() && !it.may_migrate() && !it.is_restarting())
-            .count()
+        let own = spec.vm();
+        let has_fallen_back = |id| {
+            self.cache
+                .of_vm(id)
+                .any(|it| it.latest().record.is_active() && !it.latest().may_migrate())
+        };
+        let others = self.fleet.running_on(&spec.host()).filter(|(id, vm)| {
+            let vmi = vm.vmi.as_ref().filter(|vmi| vmi.is_live());
+            **id != own
+                && vm.guest.as_ref() == Some(&spec.guest)
+                && vmi.is_some_and(|vmi| vmi.not_migratable.is_some() || has_fallen_back(id))
+        });
+        1 + others.count()
     }
 
     fn is_claimed(&self, machine: &MachineId, by_other_than: &EvacuationId) -> bool {

@@ -56,11 +56,11 @@ pub(super) fn shorten(stage: &mut Stage, facts: &mut Facts, cx: &Context) {
     else {
         return;
     };
-    if facts
+    let is_new = facts
         .emergency
         .as_ref()
-        .is_none_or(|it| it.deadline != emergency.deadline)
-    {
+        .is_none_or(|it| it.deadline != emergency.deadline);
+    if is_new {
         let overridden = facts
             .emergency
             .take()
@@ -70,10 +70,9 @@ pub(super) fn shorten(stage: &mut Stage, facts: &mut Facts, cx: &Context) {
             deadline: emergency.deadline,
             overridden,
         });
-        facts.window_extended = false;
     }
     // What was lost to an outage of Decant's own is given back, even past the deadline.
-    if facts.window_extended {
+    if facts.window_extended && !is_new {
         return;
     }
     let limit = |end, least| emergency.at(end).max(cx.deadline(emergency.share(least)));
@@ -85,7 +84,10 @@ pub(super) fn shorten(stage: &mut Stage, facts: &mut Facts, cx: &Context) {
         Stage::Migrating(it) | Stage::Drained(Drained::Migrating(it)) => {
             (&mut it.deadline, limit(60, 20))
         }
-        Stage::Draining(it) => (&mut it.deadline, drain_limit(emergency, cx)),
+        Stage::Draining(it) if is_new || it.since == cx.now() => {
+            (&mut it.deadline, drain_limit(emergency, cx))
+        }
+        Stage::Draining(it) => (&mut it.deadline, limit(90, 20)),
         _ => return,
     };
     if let Some(deadline) = deadline.as_mut().filter(|it| **it > limit) {
@@ -101,5 +103,10 @@ fn drain_limit(emergency: Emergency, cx: &Context) -> Timestamp {
     let rounds = cx.peers.restarts_left(cx.spec).div_ceil(budget).max(1);
     let parts = i32::try_from(2 * rounds - 1).unwrap_or(i32::MAX);
     let left = emergency.at(90).duration_since(cx.now());
-    cx.deadline((left / parts).max(emergency.share(20) / parts))
+    let least = emergency.share(if rounds == 1 { 20 } else { 10 });
+    let share = (left / parts)
+        .as_millis()
+        .try_into()
+        .map_or(left, SignedDuration::from_millis);
+    cx.deadline(share.max(least))
 }

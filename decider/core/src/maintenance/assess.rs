@@ -73,8 +73,9 @@ impl Assessment {
         host: HostId,
         survey: Option<&Survey>,
         notice: Option<&Notice>,
-        clock: &Clock,
+        now: Timestamp,
     ) -> Self {
+        let clock = &Clock::new(now);
         let vms = core.fleet.running_on(&host).map(|(id, vm)| {
             let preflight = survey.and_then(|it| it.preflights.get(id));
             let outlook = core.prospect(id, vm, preflight, notice, clock);
@@ -92,8 +93,8 @@ impl Assessment {
             earliest_start: None,
         };
         it.count_restarts();
-        it.earliest_start = it.find_start(core, clock.now, clock.now);
-        it.earliest_start.take_if(|start| clock.passed(*start));
+        it.earliest_start = it.find_start(core, now, now);
+        it.earliest_start.take_if(|start| *start <= now);
         it
     }
 
@@ -126,7 +127,7 @@ impl Assessment {
         let restarted = self
             .vms
             .iter()
-            .filter(|it| it.restarts() && !it.outlook.waived);
+            .filter(|it| it.restarts() && it.outlook.may_tell && !it.outlook.waived);
         let mut start = restarted
             .clone()
             .filter_map(|it| it.outlook.earliest_start)
@@ -166,6 +167,22 @@ impl Assessment {
         self.vms
             .iter()
             .flat_map(|it| it.outlook.gates.iter().map(|gate| (&it.vm, gate)))
+    }
+
+    /// When a gate opens by itself. Other times would be counted from a start that has not come.
+    pub fn next_change(&self) -> Option<Timestamp> {
+        let told = self
+            .vms
+            .iter()
+            .filter(|it| it.outlook.may_tell)
+            .flat_map(|it| &it.outlook.gates);
+        let fixed = told.filter(|it| {
+            it.kind == GateKind::Timed || it.reason == Reason::AwaitingGuest.to_string()
+        });
+        fixed
+            .filter_map(|it| it.until)
+            .chain(self.earliest_start)
+            .min()
     }
 
     /// Its drain would stand still for a while, at a gate that a timer opens.

@@ -4,8 +4,6 @@
 //! cheapest host therefore goes first, and a further one joins only once its VMs fit on hosts that
 //! are done: a roll widens to `maxParallel` as those fill with room.
 
-use decant_guards::fault;
-
 use super::assess::Assessment;
 use crate::{GuestId, HostName};
 
@@ -28,9 +26,6 @@ pub(crate) fn rival<'a>(
     host: &'a Assessment,
     under_way: &[&'a Assessment],
 ) -> Option<(&'a GuestId, &'a HostName)> {
-    if fault!("roll-ignores-rivals") {
-        return None;
-    }
     host.restarts.iter().find_map(|(guest, own)| {
         let others = under_way
             .iter()

@@ -20,14 +20,14 @@ use crate::{
 
 /// A host starts only on a survey that is younger than this.
 const FRESH: SignedDuration = SignedDuration::from_secs(10);
-/// After this long, and a little longer in a large fleet, a host that was found blocked is surveyed again.
-const RESURVEY: SignedDuration = SignedDuration::from_secs(5);
 const RESURVEY_PER_HOST: SignedDuration = SignedDuration::from_millis(100);
 
 /// The hosts that are out of service, of which a survey must know.
 struct Outage {
     out: BTreeSet<HostName>,
     evacuating: Vec<HostName>,
+    /// How many hosts of any kind take no pods. Every maintenance counts the same.
+    unavailable: usize,
 }
 
 /// Returns the surveys to ask for.
@@ -35,10 +35,11 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
     let outage = Outage::of(status, cx);
     let request = SurveyRequest {
         beside: outage.evacuating.clone(),
-        hosts_out: outage.out.len(),
+        hosts_out: outage.unavailable,
         asked_at: cx.clock.now,
     };
-    let resurvey = RESURVEY + RESURVEY_PER_HOST * i32::try_from(status.hosts.len()).unwrap_or(0);
+    let resurvey = cx.core.settings.resurvey
+        + RESURVEY_PER_HOST * i32::try_from(status.hosts.len()).unwrap_or(0);
     let is_younger = |name: &HostName, age| {
         cx.survey(name).is_some_and(|(asked, _)| {
             (&asked.beside, asked.hosts_out) == (&request.beside, request.hosts_out)
@@ -53,6 +54,10 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
         }
         let assessment = assess(host, cx);
         notice::update(host, &assessment, cx);
+        assessment
+            .next_change()
+            .into_iter()
+            .for_each(|time| cx.clock.wake_at(time));
         host.earliest_start = None;
         let mut wait = fault_of(&assessment.host, cx);
         if cx.survey(&host.name).is_none() {
@@ -159,7 +164,7 @@ fn assess(host: &HostStatus, cx: &Context) -> Assessment {
         cx.host_id(&host.name),
         survey,
         host.notice.as_ref(),
-        cx.clock,
+        cx.clock.now,
     )
 }
 
@@ -246,6 +251,10 @@ impl Outage {
             .get(cx.infra)
             .into_iter()
             .flat_map(|it| &it.hosts);
+        let all_unavailable = hosts
+            .clone()
+            .filter(|(_, host)| host.is_unavailable())
+            .count();
         let unavailable = hosts.filter(|(name, host)| {
             host.is_unavailable() && counts(name, host) && !fault!("others-take-no-place")
         });
@@ -270,6 +279,7 @@ impl Outage {
                 .cloned()
                 .collect(),
             evacuating: evacuating.into_iter().collect(),
+            unavailable: all_unavailable,
         }
     }
 }

@@ -26,9 +26,20 @@ pub(super) fn step(status: &mut HostStatus, cx: &Context) {
         };
         let Some(mut wait) = wait else { continue };
         // Evacuations have deadlines of their own, and a release comes when the work is done.
-        let has_limit = !matches!(wait, Wait::AwaitingRelease | Wait::AwaitingGuest { .. })
-            && cx.core.host(&id).evacuations.is_empty() | (status.phase != HostPhase::Evacuating)
-            && !wait.show().2;
+        let has_limit = match &wait {
+            Wait::AwaitingRelease | Wait::AwaitingGuest { .. } => false,
+            Wait::VmsLeft { .. }
+                if cx
+                    .core
+                    .host(&id)
+                    .evacuations
+                    .iter()
+                    .any(|it| it.status.phase != Phase::Restarting) =>
+            {
+                false
+            }
+            wait => !wait.show().2,
+        };
         if has_limit
             && cx
                 .clock

@@ -123,7 +123,7 @@ impl fmt::Display for VmId {
 }
 
 /// A host. Its name alone may occur in several infra clusters.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostId {
     pub infra: InfraName,
     pub name: HostName,

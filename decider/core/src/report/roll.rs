@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::pace::Pace;
 use crate::{
     Core, GuestId, HostId, HostName, InfraName, VmId,
-    clock::{Clock, after},
+    clock::after,
     evacuation::outlook::Gate,
     maintenance::{Spec, assess::Assessment, order},
     plan::PlannedAction,
@@ -86,15 +86,14 @@ impl Core {
         surveys: &BTreeMap<HostId, Result<Survey, String>>,
         now: Timestamp,
     ) -> Result<RollPlan, String> {
-        let clock = Clock::new(now);
         let mut plan = RollPlan {
             places: spec.places(surveys.len())?,
             pace: self.pace(),
             ..RollPlan::default()
         };
-        let hosts = surveys.iter().map(|(id, survey)| {
-            Assessment::of(self, id.clone(), survey.as_ref().ok(), None, &clock)
-        });
+        let hosts = surveys
+            .iter()
+            .map(|(id, survey)| Assessment::of(self, id.clone(), survey.as_ref().ok(), None, now));
         let hosts: Vec<_> = hosts.collect();
         hosts.iter().for_each(|it| plan.count(it));
         plan.warnings = self.roll_warnings(&plan, surveys);

@@ -179,3 +179,32 @@ fn a_freeze_that_ends_during_a_hold_is_no_longer_shown() {
     assert_eq!(b.state("a"), "Waiting/Held");
     assert_eq!(b.status("a").earliest_start, None);
 }
+
+#[test]
+fn a_node_that_registers_late_in_the_drain_window_has_a_whole_one() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    b.tell(Input::GuestUpdate(guest_of("a"), vec![("a".into(), None)]));
+    b.mark(&["a"]);
+    b.wait("9m");
+    b.node("a", |node| node.ready = true);
+    b.wait("9m");
+    assert_eq!(b.state("a"), "Draining/Evicting");
+    b.wait("1m");
+    assert_eq!(b.vm_intent("a"), RESTART);
+}
+
+#[test]
+fn a_notice_claims_that_the_tenant_knows_only_while_the_node_shows_it() {
+    let mut b = marked(json!({"notice": "1h"}), stuck);
+    b.node("a", |node| node.announced = true);
+    b.wait("1s");
+    assert!(b.status("a").message.ends_with("the node shows the notice"));
+    b.tell(Input::GuestLost(guest_of("a")));
+    b.wait("1m");
+    assert!(
+        b.status("a")
+            .message
+            .ends_with("has not been told: the guest's agent is away")
+    );
+}

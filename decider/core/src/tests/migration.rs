@@ -171,3 +171,16 @@ fn a_drain_tool_that_times_out_and_tries_again_makes_progress() {
         ["Waiting/Notice", "Draining/Evicting", "Waiting/Notice"]
     );
 }
+
+#[test]
+fn a_vmim_that_was_withdrawn_while_the_vm_was_only_observed_does_not_lend_its_name_to_the_next() {
+    let mut b = marked(json!({}), migratable);
+    let first = b.status("a").migration.clone();
+    b.tell(Input::Policies(vec![policy(
+        "test",
+        json!({"mode": "Observe"}),
+    )]));
+    b.tell(Input::Policies(vec![b.policy.clone()]));
+    assert_eq!(b.state("a"), "Submitted/MigrationPending");
+    assert_ne!(b.status("a").migration, first);
+}

@@ -129,3 +129,25 @@ fn a_member_that_has_been_replaced_no_longer_counts() {
     let actions: Vec<_> = plan(&b, &[]).iter().map(|it| it.action).collect();
     assert_eq!(actions, [PlannedAction::Replace; 3]);
 }
+
+#[test]
+fn a_plan_and_a_waiting_evacuation_name_every_gate_ahead_and_the_true_earliest_start() {
+    let freezes = json!([{"from": "2026-01-05T12:10", "to": "2026-01-06"}]);
+    let mut b = Bench::new(json!({"notice": "15m", "freezes": freezes}));
+    b.add("h", &["a"], stuck);
+    b.add("h", &["b"], migratable);
+    let plan = b
+        .core
+        .clone()
+        .plan(b.core.subjects(&[host_id("h")].into()), b.now);
+    b.mark(&["a"]);
+    let waiting = b.core.outlook(b.record("a"), b.now);
+    for outlook in [&plan[0].outlook, &plan[1].outlook, &waiting] {
+        let gates: Vec<_> = outlook.gates.iter().map(|it| it.reason.as_str()).collect();
+        assert_eq!(gates, ["Notice", "Schedule"]);
+        assert_eq!(
+            outlook.earliest_start,
+            Some("2026-01-07T00:00:00Z".parse().unwrap())
+        );
+    }
+}

@@ -260,3 +260,18 @@ fn a_machine_is_not_deleted_if_its_pool_is_paused_after_the_decision() {
         Some(MachineCommand::Delete { .. })
     ));
 }
+
+#[test]
+fn a_new_machine_whose_vm_is_not_seen_yet_is_down_whatever_other_nodes_there_are() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &["a", "b"], stuck);
+    b.pool("workers", &["a", "b"], |_| {});
+    b.node("metal", |node| node.ready = true);
+    let new = Machine {
+        joining: true,
+        ..Machine::clone(&b.core.fleet.machines[&machine_of("b")])
+    };
+    b.tell(Input::Machine(machine_of("c"), Some(new)));
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Waiting/Budget");
+}

@@ -142,6 +142,7 @@ impl Sim {
                     _ => {}
                 }
                 self.world.edit_node(guest, &name, |node| {
+                    node.shown.restart_allowed &= mark.is_none();
                     (node.shown.cordoned, node.shown.cordon) = (mark.is_some(), mark);
                 });
             }

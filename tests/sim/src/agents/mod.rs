@@ -88,6 +88,9 @@ impl Sim {
                 self.cut(peer, 100);
             }
             Event::Down(stream, _, dispatch) if carries(stream) => match peer {
+                Peer::Infra(_) if matches!(dispatch.target, Target::Host(_)) => {
+                    self.command_host(dispatch)
+                }
                 Peer::Infra(_) => self.command_vm(dispatch),
                 Peer::Guest(guest) => self.command_node(guest, dispatch),
             },
@@ -203,7 +206,10 @@ impl Sim {
             }),
             Target::Node(id, _) => (world.find_guest(id))
                 .map(|guest| (Peer::Guest(guest), &mut self.guests[guest].link)),
-            Target::Host(_) => None,
+            Target::Host(id) => world.find_host(id).map(|host| {
+                let infra = world.hosts[host].infra;
+                (Peer::Infra(infra), &mut self.infras[infra].link)
+            }),
             Target::Machine(_) => return self.command_machine(term, dispatch),
         };
         if let Some((peer, link)) = to

@@ -54,9 +54,16 @@ impl Checker {
                     Action::Vm(it) => {
                         matches!(it.intent, VmIntent::ClearMark { .. } | VmIntent::Withdraw)
                     }
-                    Action::Node(it) => it.intent == NodeIntent::Announce && it.notice.is_none(),
-                    Action::Machine(it) => *it == MachineCommand::AllowRemediation,
-                    Action::Host(_) => false,
+                    Action::Node(it) => {
+                        it.intent == NodeIntent::Announce
+                            && (it.notice.is_none() || core.maintenances().next().is_some())
+                    }
+                    Action::Machine(it) => matches!(
+                        it,
+                        MachineCommand::AllowRemediation | MachineCommand::Reattach { .. }
+                    ),
+                    // `outcome::roll` judges these by what they do.
+                    Action::Host(_) => true,
                 };
                 require!(Deadlines, harmless, "no stored record asks for {action:?}");
                 Ok(())
@@ -95,7 +102,7 @@ impl Checker {
             .is_some_and(|it| it.back_at.is_some());
         let rebooted = node.ready && node.boot_id != cordon.boot_id;
         let may = match status.phase {
-            Phase::Draining => false,
+            Phase::Draining => status.awaiting_successor,
             Phase::Restarting => was_back,
             Phase::Restarted => rebooted || case.owner() != Some(Owner::Active) || was_back,
             _ => true,
@@ -224,7 +231,9 @@ impl Case<'_> {
                 stored,
                 "{id} drains to a deadline that is not stored"
             );
-            let may_force = !self.terms.holds || self.is_forced();
+            let may_force = !self.terms.holds
+                || self.is_forced()
+                || self.checker.rolls.had_emergency(&self.record.spec.host());
             require!(
                 Delete,
                 may_force || !window.force,

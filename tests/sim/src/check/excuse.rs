@@ -9,6 +9,10 @@ use std::{cell::RefCell, collections::HashSet};
 pub enum Excuse {
     /// An operator has forced the evacuation or released its slot, and answers for what follows.
     Ordered,
+    /// An operator has declared an emergency, which overrides the tenant's times and shortens windows.
+    Emergency,
+    /// A change of policy reaches a leader late.
+    PolicyChanged,
     /// A leader went on acting without its Lease. Two that do not hear of each other cannot share
     /// one budget or one history. Each is still held to what it knew.
     LeaseFailed,
@@ -63,8 +67,6 @@ pub enum Excuse {
     SuccessorsAlike,
     /// A plan expects no node of the successor of a VM whose own node cannot be found.
     SuccessorUnknown,
-    /// A drained VM is not woken just to name another of the nodes that it waits for.
-    HolderNamedLate,
 }
 
 #[derive(Default)]

@@ -257,6 +257,10 @@ impl<'a> Case<'a> {
         self.known.paused.contains(&self.record.spec.infra)
     }
 
+    pub fn in_emergency(&self) -> bool {
+        self.checker.excuse_emergency(self.record)
+    }
+
     pub fn is_forced(&self) -> bool {
         self.record.status.is_forced() && self.checker.was_forced(&self.record.id)
     }
@@ -276,14 +280,15 @@ impl<'a> Case<'a> {
     }
 
     pub fn lacks_room(&self) -> bool {
-        self.vm().is_some_and(|vm| {
-            vm.preflight
-                .iter()
-                .any(|it| matches!(it.room, Room::None(_)))
-                || vm
-                    .unfinished_migrations()
-                    .any(|it| it.unschedulable.is_some())
-        })
+        self.record.status.detached.is_none()
+            && self.vm().is_some_and(|vm| {
+                vm.preflight
+                    .iter()
+                    .any(|it| matches!(it.room, Room::None(_)))
+                    || vm
+                        .unfinished_migrations()
+                        .any(|it| it.unschedulable.is_some())
+            })
     }
 
     /// It can come back only on its own host.

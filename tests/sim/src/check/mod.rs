@@ -34,7 +34,11 @@ pub use self::{
     excuse::Excuse,
     outcome::{MACHINE_DELAY, Method},
 };
-use self::{excuse::Excuses, knowledge::Knowledge, outcome::Facts};
+use self::{
+    excuse::Excuses,
+    knowledge::Knowledge,
+    outcome::{Facts, Rolls},
+};
 use crate::{store::Store, terms::PlainPolicy, world::World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -70,6 +74,8 @@ pub enum Rule {
     Cordons,
     /// A VM whose Machine Decant has deleted leaves its host.
     Replacement,
+    /// A maintenance takes no more hosts than it may, reboots none that has a VM, and leaves nothing behind.
+    Roll,
 }
 
 impl fmt::Display for Rule {
@@ -143,6 +149,7 @@ pub struct Checker {
     /// Two leaders have acted side by side. Each is still held to what it knew.
     lease_failed: bool,
     pub facts: Facts,
+    rolls: Rolls,
     /// The evacuations whose migration a leader has seen fail, whether or not that was stored.
     failed_migrations: BTreeMap<EvacuationId, InfraName>,
     /// How often all of Decant has been down for longer than any window.
@@ -170,6 +177,7 @@ impl Checker {
             outages: 0,
             disturbances: 0,
             facts: Facts::new(world),
+            rolls: Rolls::default(),
             rules: rules.to_vec(),
             settings,
             terms: Vec::new(),
@@ -228,6 +236,13 @@ impl Checker {
     fn excuse_lost_record(&self, id: &EvacuationId) -> bool {
         let lost = self.pasts.get(id).is_some_and(|past| past.forgotten);
         self.excuses.allow(Excuse::RecordLost, lost)
+    }
+
+    /// The record says that an emergency has set its times, and there has been one.
+    fn excuse_emergency(&self, record: &Record) -> bool {
+        let declared =
+            record.status.emergency.is_some() && self.rolls.had_emergency(&record.spec.host());
+        self.excuses.allow(Excuse::Emergency, declared)
     }
 
     fn excuse_lease(&self) -> bool {

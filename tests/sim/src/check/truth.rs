@@ -41,7 +41,7 @@ impl Checker {
         let Some(old) = old.filter(|old| !is_namesake(&old.record, new)) else {
             return;
         };
-        let (old, new) = (&old.record.status, &new.status);
+        let (record, old, new) = (new, &old.record.status, &new.status);
         let check = || {
             require!(
                 OneWay,
@@ -65,7 +65,10 @@ impl Checker {
             Ok(())
         };
         let verdict = check();
-        if verdict.is_err() && !self.excuse_tampering(id) {
+        if verdict.is_err()
+            && !self.excuse_tampering(id)
+            && !(new.deadline() < old.deadline() && self.excuse_emergency(record))
+        {
             self.note(verdict);
         }
     }
@@ -148,7 +151,7 @@ impl Checker {
     pub fn at_rest(&mut self, world: &World, store: &Store, served: &[bool]) {
         let verdict = (world.vms.iter()).try_for_each(|vm| self.check_vm_at_rest(world, store, vm));
         self.note(verdict);
-        self.note(self.check_outcomes_at_rest(world));
+        self.note(self.check_outcomes_at_rest(world, store));
         for (index, guest) in world.guests.iter().enumerate().filter(|it| served[it.0]) {
             let verdict = guest.nodes.iter().try_for_each(|(name, node)| {
                 let mut active = store.records().filter(|it| it.is_active());
@@ -180,7 +183,7 @@ impl Checker {
                 );
                 require!(
                     Undo,
-                    claimed || node.notice.is_none(),
+                    claimed || node.notice.is_none() || self.rolls.lists(world, index, name),
                     "node {name} is left with a notice"
                 );
                 Ok(())

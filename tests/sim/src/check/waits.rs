@@ -46,13 +46,7 @@ impl Checker {
             let stands = |it: &Record| (it.status.phase, it.status.deadline());
             let awaited = core.record(&it.id).map(stands) == Some(stands(it))
                 && self.terms[term].awaits_report(&it.id);
-            let only_words =
-                |old: &Record| (stands(old), old.status.reason) == (stands(it), Reason::Budget);
-            let names_another = it.status.reason == Reason::Budget
-                && it.status.phase.holds_slot()
-                && core.record(&it.id).is_some_and(only_words);
             !self.excuses.allow(Excuse::ReportAwaited, awaited)
-                && !self.excuses.allow(Excuse::HolderNamedLate, names_another)
         });
         let news = |it: &&Dispatch| !self.terms[term].stands(it) && writes.clone().count() == all;
         let dispatches = dispatches.iter().filter(news).map(trace::dispatch);
@@ -204,6 +198,7 @@ impl<'a> Case<'a> {
                     && !(unplaced && restarts && !self.machine_is_going())
             }
             Reason::Budget | Reason::Held | Reason::Deadlock => true,
+            Reason::NoSuccessor => terms.replaces_first || status.detached.is_some(),
             Reason::Quorum | Reason::LastMember => self.is_member(),
             Reason::NoRoom => {
                 (self.lacks_room() && !self.is_pinned())

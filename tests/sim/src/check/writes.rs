@@ -39,6 +39,7 @@ pub fn is_same_window(old: &Status, new: &Status) -> bool {
             it.phase_since,
             it.last_migration,
             it.attempts.ended,
+            it.awaiting_successor,
         )
     };
     window(old) == window(new) && old.followed == new.followed
@@ -128,6 +129,7 @@ impl Case<'_> {
             }
             FallbackCause::SubmissionTimeout | FallbackCause::MigrationTimeout => {
                 self.has_passed(tried.and_then(Status::deadline))
+                    || (self.has_passed(before.and_then(Status::deadline)) && self.in_emergency())
             }
             FallbackCause::DeadlineUnreadable => tried.is_some_and(|it| it.deadline().is_none()),
             FallbackCause::TakenOver => self.machine().is_some_and(|it| it.eviction.is_some()),
@@ -164,6 +166,7 @@ impl Case<'_> {
             (Phase::Migrating, _) | (Phase::Draining, Some(LastMigration::Started)) => terms
                 .migration
                 .unwrap_or((kubevirts + MINUTE).max(10 * MINUTE)),
+            (Phase::Draining, None) if status.awaiting_successor => terms.r#return,
             (Phase::Draining, None) => terms.drain,
             _ => return Ok(()),
         };
@@ -187,7 +190,7 @@ impl Case<'_> {
         };
         require!(
             Deadlines,
-            right,
+            right || (status.deadline() <= end && self.in_emergency()),
             "{id} has a wrong deadline in {}",
             status.phase
         );
@@ -342,6 +345,7 @@ impl Case<'_> {
         let failed = |record: &&Record| {
             let mut fallback = record.status.fallback.iter();
             record.spec.infra == self.record.spec.infra
+                && record.status.emergency.is_none()
                 && fallback.any(|it| it.cause.is_failed_migration() && it.at > since)
         };
         let failures = beside.iter().copied().chain([self.record]).filter(failed);
@@ -371,7 +375,7 @@ impl Case<'_> {
         let due = stale && idle && able && !self.is_pinned() && !self.is_forced();
         require!(
             MigrateFirst,
-            !due || status.attempts.second_looks > 0,
+            !due || status.attempts.second_looks > 0 || self.in_emergency(),
             "{id} drains without looking again"
         );
         Ok(())
@@ -386,7 +390,7 @@ impl Case<'_> {
         });
         require!(
             Restraint,
-            !held || self.is_forced(),
+            !held || self.is_forced() || self.in_emergency(),
             "{id} ignores the hold on a restarted node"
         );
         Ok(())
@@ -416,7 +420,10 @@ impl Case<'_> {
         let (id, status, terms) = (&self.record.id, &self.record.status, self.terms);
         let over =
             |since: Option<Timestamp>, time| self.has_passed(since.map(|it| it + span(time)));
-        if self.is_forced() {
+        if self.is_forced()
+            || self.node().is_some_and(|it| it.restart_allowed)
+            || self.in_emergency()
+        {
             return Ok(());
         }
         require!(
@@ -459,7 +466,9 @@ impl Case<'_> {
         let ran_out = self.has_passed(draining.and_then(Status::deadline));
         require!(
             Delete,
-            (draining.is_some() && drained) || (ran_out && !self.terms.holds) || self.is_forced(),
+            (draining.is_some() && drained)
+                || (ran_out && (!self.terms.holds || self.in_emergency()))
+                || self.is_forced(),
             "{id} deletes a VMI whose node is not drained"
         );
         Ok(())

@@ -55,7 +55,9 @@ impl Sim {
                 }
             }
             Fault::StoreFails => self.store_fails_until = until.min(soon + 60 * SECOND),
-            Fault::StoreWatchLags => self.terms[term].watches[0].stall(soon),
+            Fault::StoreWatchLags => {
+                self.terms[term].watches[self.agenda.pick(&[0, 0, 2])].stall(soon)
+            }
             Fault::StoreRelisted => {
                 for (id, object) in self.store.objects.clone() {
                     self.store.changes.push((id, object.version, Some(object)));

@@ -45,6 +45,7 @@ impl Sim {
             self.world.pause_pools(guest, false, &mut self.agenda);
         }
         (0..self.world.hosts.len()).for_each(|host| self.world.set_capacity(host, World::AMPLE));
+        (0..self.world.hosts.len()).for_each(|host| self.world.host_up(host, &mut self.agenda));
         (0..self.world.vms.len()).for_each(|vm| self.mend_vm(vm));
         self.world.reschedule(&mut self.agenda);
         let policies = self.policies();

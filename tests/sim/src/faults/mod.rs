@@ -44,13 +44,14 @@ faults! {
     upset_agent: StreamBroken Partition LinkStalls AgentKilled ViewGap ViewStale CallsFail;
     edit_record: RecordDeleted RecordDamaged DeadlineGarbled DeadlineRemoved RecordTouched;
     operate: Cancel Force ForceWithoutDrain Release Pause Resume PolicyChanged;
+    maintain: MaintenanceStarted EmergencyDeclared MaintenancePaused MaintenanceDeleted HostReleased HostFails;
     meddle_with_infra: HostDrained DrainTimesOut HostUncordoned DrainAbandoned RoomTaken RoomFreed
         Descheduled WrongMark MarkCleared MigratedByHand MigrationEnds PostCopyBegins VmimDeleted
         QuotaFlipped VmiDeleted VmiFinished VmStopped VmStarted VmDeleted VmOrphaned Unlabelled
         DisksLost VolumesChange;
     meddle_with_machine: MachineDeleted ScaledDown RolledOut PoolsPaused RemediationSkipped
-        FenceFlipped EtcdFails;
-    meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld NodeFails NodeDeleted NodeRegistered
+        FenceFlipped EtcdFails TakenBack;
+    meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld RestartAllowed NodeFails NodeDeleted NodeRegistered
         PodsBlocked NodeForged AgentLies AgentGone;
 }
 

@@ -46,7 +46,7 @@ impl Sim {
         self.order(&id, kind)
     }
 
-    fn new_order(&self, action: OrderKind) -> Order {
+    pub fn new_order(&self, action: OrderKind) -> Order {
         Order {
             action,
             by: "operator".to_owned(),
@@ -209,6 +209,7 @@ impl Sim {
                 machine.etcd_healthy?;
                 world.edit_vm(vm).etcd_dead = true;
             }
+            Fault::TakenBack => world.take_back(vm)?,
             Fault::MachineDeleted => world.delete_machine(vm, agenda),
             Fault::RemediationSkipped => world.edit_machine(vm, |machine| {
                 if machine.remediation == Remediation::Allowed {
@@ -239,6 +240,9 @@ impl Sim {
             }),
             Fault::NodeUncordoned => world.edit_node(guest, &name, |it| it.shown.cordoned = false),
             Fault::NodeHeld => world.edit_node(guest, &name, |node| node.shown.held ^= true),
+            Fault::RestartAllowed => {
+                world.edit_node(guest, &name, |node| node.shown.restart_allowed = true)
+            }
             Fault::NodeFails => world.edit_node(guest, &name, |node| node.shown.ready = false),
             Fault::NodeDeleted => world.delete_node(guest, &name),
             Fault::NodeRegistered => world.register(vm, agenda),

@@ -41,9 +41,8 @@ impl World {
                         name: format!("host-{host}").into(),
                     },
                     infra,
-                    cordoned: false,
-                    draining: false,
                     capacity: Self::AMPLE,
+                    ..Host::default()
                 });
             }
         }
@@ -74,9 +73,13 @@ impl World {
         // RKE2 and k3s can keep etcd on nodes that have no other role.
         let etcd_only = agenda.percent(20);
         let address = agenda.pick(&[Address::Kept, Address::Uncertain, Address::Changes]);
+        let mut terms = PlainPolicy::random(agenda);
+        if self.faultless && terms.replaces_first {
+            terms.r#return = 15 * MINUTE;
+        }
         self.guests.push(Guest {
             id: id.clone(),
-            terms: PlainPolicy::random(agenda),
+            terms,
             nodes: Default::default(),
             deletes_nodes: agenda.percent(15),
             forged: false,

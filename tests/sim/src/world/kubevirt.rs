@@ -61,12 +61,20 @@ impl World {
         }
     }
 
-    /// An eviction leaves a mark that is there as it is.
     pub(super) fn evict(&mut self, vm: usize, agenda: &mut Agenda) {
-        let Some(host) = self.vms[vm]
-            .host()
-            .filter(|&host| self.hosts[host].draining)
-        else {
+        let it = &self.vms[vm];
+        // KubeVirt goes on with its own evacuation whoever has set the mark.
+        let evacuating = it.neighbour && it.live().is_some_and(|vmi| vmi.mark.is_some());
+        if it.host().is_some_and(|host| {
+            self.hosts[host].draining || (evacuating && self.hosts[host].mark.is_some())
+        }) {
+            self.evict_once(vm, agenda);
+        }
+    }
+
+    /// An eviction leaves a mark that is there as it is.
+    pub(super) fn evict_once(&mut self, vm: usize, agenda: &mut Agenda) {
+        let Some(host) = self.vms[vm].host() else {
             return;
         };
         if self.vms[vm].vmi.iter().any(|vmi| vmi.mark.is_none()) {
@@ -197,15 +205,19 @@ impl World {
         self.fill_slots(agenda);
     }
 
-    /// A schedulable host for the VM, other than the one it is on.
+    /// A schedulable host for the VM, other than the one it is on. One with our taint comes last.
     pub(super) fn schedule(&self, vm: usize, agenda: &mut Agenda) -> Option<usize> {
         let vm = &self.vms[vm];
-        agenda.any((0..self.hosts.len()).filter(|&host| {
+        let hosts = (0..self.hosts.len()).filter(|&host| {
             self.hosts[host].infra == vm.infra
                 && !self.hosts[host].cordoned
                 && self.load(host) < self.hosts[host].capacity
                 && vm.pinned.is_none_or(|pinned| pinned == host)
                 && vm.vmi.as_ref().is_none_or(|vmi| vmi.host != Some(host))
-        }))
+        });
+        let preferred = hosts
+            .clone()
+            .filter(|&host| self.hosts[host].mark.is_none());
+        agenda.any(preferred).or_else(|| agenda.any(hosts))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use decant_core::machine::{self, CapkEviction, Fence, Remediation};
+use decant_core::machine::{self, CapkEviction, Detachment, Fence, Remediation};
 
 use super::{Change, Event, Naming, Room, Vm, World};
 use crate::agenda::{Agenda, MINUTE, Ms, SECOND, emit, timestamp};
@@ -23,6 +23,10 @@ pub struct Machine {
     pub etcd_healthy: Option<bool>,
     /// Its node has been Ready at some time.
     pub joined: bool,
+    /// It has our note, with the time of the newest Machine before it was detached.
+    pub detached: Option<Detachment>,
+    /// It has `delete-machine`.
+    pub surplus: bool,
     unready_since: Option<Ms>,
 }
 
@@ -38,6 +42,8 @@ impl Machine {
             eviction: None,
             etcd_healthy: None,
             joined: false,
+            detached: None,
+            surplus: false,
             unready_since: None,
         }
     }
@@ -64,6 +70,9 @@ impl World {
             etcd_healthy: it.etcd_healthy,
             skips_drain: it.skips_drain,
             hooks: Vec::new(),
+            detachable: !vm.etcd,
+            detachment: it.detached,
+            surplus: it.surplus,
             created: timestamp(it.created),
             deleting: it.deleting,
             joining: !it.joined,
@@ -140,6 +149,7 @@ impl World {
             down.is_some_and(|(since, timeout)| since + timeout <= agenda.now)
                 && machine.remediation == Remediation::Allowed
                 && !machine.deleting
+                && it.is_in_pool()
         });
         // A control plane replaces a member only if the others make a quorum.
         let others =
@@ -195,7 +205,7 @@ impl World {
 
     /// A new Machine is made only once the old one is gone.
     pub(super) fn fill_pools(&mut self, guest: usize, agenda: &mut Agenda) {
-        let is_empty = |seat: &usize| !self.in_seat(*seat).any(|vm| self.vms[vm].machine.is_some());
+        let is_empty = |seat: &usize| !self.in_seat(*seat).any(|vm| self.vms[vm].is_in_pool());
         let empty: Vec<_> = self.pooled_seats(guest).filter(is_empty).collect();
         if !self.guests[guest].paused {
             empty
@@ -252,7 +262,11 @@ impl World {
         }
         self.vms[seat].retired = true;
         self.changed(Change::Pools(guest));
-        for vm in self.in_seat(seat).collect::<Vec<_>>() {
+        for vm in self
+            .in_seat(seat)
+            .filter(|&vm| self.vms[vm].is_in_pool())
+            .collect::<Vec<_>>()
+        {
             self.edit_machine(vm, |machine| machine.succeeded = true);
             self.delete_machine(vm, agenda);
         }
@@ -267,7 +281,12 @@ impl World {
         let machines = self
             .in_seat(seat)
             .filter(|&vm| self.vms[vm].machine.is_some());
-        if etcd || machines.count() != 1 || self.vms[seat].retired || self.guests[guest].paused {
+        if etcd
+            || machines.count() != 1
+            || !self.vms[vm].is_in_pool()
+            || self.vms[seat].retired
+            || self.guests[guest].paused
+        {
             return None;
         }
         self.edit_machine(vm, |machine| machine.succeeded = true);
@@ -280,7 +299,7 @@ impl World {
             .in_seat(self.vms[joined].seat)
             .filter(|&vm| vm < joined);
         for vm in older.collect::<Vec<_>>() {
-            if self.vms[vm].machine.as_ref().is_some_and(|it| !it.deleting) {
+            if self.vms[vm].is_in_pool() && self.vms[vm].machine.iter().any(|it| !it.deleting) {
                 self.delete_machine(vm, agenda);
             }
         }
@@ -294,6 +313,7 @@ impl World {
             }
         }
         agenda.after(100..SECOND, Event::FillPools(guest));
+        agenda.after(100..SECOND, Event::TrimPools(guest));
     }
 
     pub fn begin_capk_eviction(&mut self, vm: usize, agenda: &mut Agenda) {

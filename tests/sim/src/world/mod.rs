@@ -5,10 +5,12 @@
 
 mod build;
 mod guest;
+mod host;
 mod kubevirt;
 mod machine;
 mod migration;
 mod room;
+mod surge;
 
 use std::collections::BTreeMap;
 
@@ -52,6 +54,7 @@ pub struct Infra {
     pub broken: bool,
 }
 
+#[derive(Default)]
 pub struct Host {
     pub id: HostId,
     pub infra: usize,
@@ -60,6 +63,12 @@ pub struct Host {
     pub draining: bool,
     /// How many VMIs it can hold. All are of one size.
     pub capacity: usize,
+    /// Its Node is not Ready. Its VMs run on, as when only the kubelet has failed.
+    pub down: bool,
+    rebooting: bool,
+    pub boots: u32,
+    pub mark: Option<view::HostMark>,
+    signalled_boot: Option<u32>,
 }
 
 pub struct Guest {
@@ -214,6 +223,12 @@ pub enum Change {
 /// What a controller does next. One that no longer fits how things stand does nothing.
 pub enum Event {
     Evict(usize),
+    /// One eviction, by the infra actuator.
+    EvictOnce(usize),
+    Reboot(usize),
+    HostUp(usize),
+    /// A MachineSet removes the Machines that it has too many of.
+    TrimPools(usize),
     /// KubeVirt acts on a VirtualMachine that was stopped or deleted.
     Stop(usize),
     Start(usize),
@@ -238,6 +253,10 @@ impl World {
     pub fn handle(&mut self, event: Event, agenda: &mut Agenda) {
         match event {
             Event::Evict(vm) => self.evict(vm, agenda),
+            Event::EvictOnce(vm) => self.evict_once(vm, agenda),
+            Event::Reboot(host) => self.reboot(host, agenda),
+            Event::HostUp(host) => self.host_up(host, agenda),
+            Event::TrimPools(guest) => self.trim_pools(guest, agenda),
             Event::Stop(vm) if self.vms[vm].stopped => self.delete_vmi(vm, agenda),
             Event::Stop(_) => {}
             Event::Start(vm) => self.start(vm, agenda),
@@ -292,6 +311,10 @@ impl World {
         self.vms.iter().position(|vm| vm.id == *id)
     }
 
+    pub fn find_host(&self, id: &HostId) -> Option<usize> {
+        self.hosts.iter().position(|host| host.id == *id)
+    }
+
     pub fn find_guest(&self, id: &GuestId) -> Option<usize> {
         self.guests.iter().position(|guest| guest.id == *id)
     }
@@ -331,14 +354,5 @@ impl Vm {
     /// It has a VirtualMachine that nobody has stopped or deleted.
     pub fn is_wanted(&self) -> bool {
         self.run != Run::Bare && !self.stopped && !self.removed
-    }
-}
-
-impl Host {
-    pub fn show(&self) -> view::Host {
-        view::Host {
-            cordoned: self.cordoned,
-            ..view::Host::default()
-        }
     }
 }

@@ -2,6 +2,7 @@
 //! which may lag behind the others.
 
 mod attempt;
+mod host;
 
 use std::collections::BTreeMap;
 
@@ -30,6 +31,7 @@ pub struct Agent {
     pub watches: [DelayQueue; 3],
     hosts: BTreeMap<HostName, view::Host>,
     vms: BTreeMap<usize, VmState>,
+    host_tasks: BTreeMap<usize, host::Task>,
 }
 
 /// All about one VM.
@@ -64,6 +66,11 @@ pub enum Event {
     Vm(usize, Option<Seen>),
     Vmims(usize, Vec<Vmim>),
     Host(HostName, view::Host),
+    AttemptHost(usize),
+    /// Sets the mark and the cordon, if the Node is still as it was seen.
+    WriteHost(usize, view::Host, Option<view::HostMark>, bool),
+    /// Evicts from this host the launcher of this VM.
+    Evict(usize, usize),
     Checked(usize),
     Wake(usize),
     Attempt(usize),
@@ -90,6 +97,7 @@ impl Agent {
 
     pub fn drop_commands(&mut self) {
         self.vms.values_mut().for_each(|state| state.task = None);
+        self.host_tasks.clear();
     }
 
     /// Its process dies. Returns when its last call has ended, before which no other starts.
@@ -265,8 +273,14 @@ impl Sim {
                     hosts: vec![(name, Some(host))],
                     ..InfraUpdate::default()
                 };
-                return self.send_infra_update(infra, update);
+                self.send_infra_update(infra, update);
+                return self.attempt_hosts(infra);
             }
+            Event::AttemptHost(host) => return self.attempt_host(host),
+            Event::WriteHost(host, seen, mark, cordoned) => {
+                return self.write_host(host, &seen, mark, cordoned);
+            }
+            Event::Evict(host, vm) => return self.evict_launcher(host, vm),
             Event::Wake(vm) => return self.wake_vm(vm),
             Event::Attempt(vm) => return self.attempt(vm),
             Event::Call(vm, call) => return self.call(vm, call),
@@ -277,6 +291,7 @@ impl Sim {
         };
         self.send_infra_update(infra, update);
         self.wake_vm(vm);
+        self.attempt_hosts(infra);
     }
 
     fn send_infra_update(&mut self, infra: usize, update: InfraUpdate) {
@@ -300,6 +315,7 @@ impl Sim {
         let snapshot = Input::InfraSnapshot(it.name.clone(), update);
         self.send_up(Peer::Infra(infra), snapshot);
         vms.into_iter().for_each(|vm| self.wake_vm(vm));
+        self.attempt_hosts(infra);
     }
 
     pub(super) fn command_vm(&mut self, dispatch: Dispatch) {

@@ -1,12 +1,14 @@
 //! What is true of each VM and guest, and since when.
 
-use decant_core::EvacuationId;
+use std::collections::BTreeMap;
+
+use decant_core::{EvacuationId, HostId};
 
 use super::{Method, migration::Tries};
 use crate::{
     agenda::Ms,
     terms::PlainPolicy,
-    world::{Naming, Room, World},
+    world::{Naming, Room, Vm, World},
 };
 
 #[derive(Clone, Copy, Default)]
@@ -98,6 +100,18 @@ pub struct GuestFacts {
 pub struct Facts {
     pub vms: Vec<VmFacts>,
     pub guests: Vec<GuestFacts>,
+    pub hosts: BTreeMap<HostId, HostFacts>,
+}
+
+#[derive(Default)]
+pub struct HostFacts {
+    pub boots: u32,
+    pub down: Fact,
+    pub unavailable: Fact,
+    /// A VM on it could leave only by a restart, which a freeze forbids.
+    pub frozen: Fact,
+    pub frozen_until: Ms,
+    pub has_had_vms: bool,
 }
 
 impl Promised {
@@ -115,6 +129,20 @@ impl Promised {
 }
 
 impl GuestFacts {
+    /// No Machine of its pool that is newer than the VM's has ever had a Ready node, and the pool still wants its seat.
+    pub fn none_joined_since(&self, vm: &Vm, world: &World) -> bool {
+        let mut newer = world
+            .vms
+            .iter()
+            .enumerate()
+            .filter(|(index, it)| it.guest == vm.guest && it.seat != *index && it.id != vm.id);
+        let scaled_down = world
+            .vms
+            .iter()
+            .any(|it| it.guest == vm.guest && it.retired && it.machine_id.is_some());
+        !scaled_down && !newer.any(|(_, it)| it.machine.as_ref().is_none_or(|it| it.joined))
+    }
+
     pub fn budget(&self) -> usize {
         let limits = self.terms.policies.iter().map(|it| it.limit(self.size));
         limits.max().unwrap_or(1)
@@ -159,6 +187,11 @@ impl Facts {
         });
         let mut facts = Self {
             vms: Vec::new(),
+            hosts: world
+                .hosts
+                .iter()
+                .map(|it| (it.id.clone(), HostFacts::default()))
+                .collect(),
             guests: guests.collect(),
         };
         facts.observe(world, 0);
@@ -170,7 +203,41 @@ impl Facts {
         *terms = Promised::new([&terms.policies[..], std::slice::from_ref(new)].concat());
     }
 
+    pub fn policies_changed(&self) -> bool {
+        self.guests.iter().any(|it| it.terms.policies.len() > 1)
+    }
+
+    fn observe_hosts(&mut self, world: &World, now: Ms) {
+        for (index, host) in world.hosts.iter().enumerate() {
+            let Some(facts) = self.hosts.get_mut(&host.id) else {
+                continue;
+            };
+            let frozen_until = |vm: usize| {
+                let (it, allowed) = (
+                    &world.vms[vm],
+                    world.node_of(vm).is_some_and(|it| it.shown.restart_allowed),
+                );
+                let freeze = world.guests[it.guest].terms.freeze.as_ref();
+                let restarts = it.labelled && !it.is_migratable() && !allowed;
+                freeze
+                    .filter(|it| restarts && it.contains(&now))
+                    .map(|it| it.end)
+            };
+            facts.boots = host.boots;
+            facts.down.set(host.down, now);
+            facts.unavailable.set(host.down || host.cordoned, now);
+            facts.frozen_until = world
+                .vms_on(index)
+                .filter_map(frozen_until)
+                .max()
+                .unwrap_or(0);
+            facts.frozen.set(facts.frozen_until > now, now);
+            facts.has_had_vms = world.vms_on(index).next().is_some();
+        }
+    }
+
     pub fn observe(&mut self, world: &World, now: Ms) {
+        self.observe_hosts(world, now);
         self.vms.resize_with(world.vms.len(), VmFacts::default);
         let places = world.places(&[]);
         for (index, (vm, facts)) in world.vms.iter().zip(&mut self.vms).enumerate() {

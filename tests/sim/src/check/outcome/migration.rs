@@ -38,7 +38,7 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
-    /// It was made under a cordon of Decant's, or with no Node to cordon.
+    /// It was made under a cordon, or with no Node to cordon.
     cordoned: bool,
     /// It had not ended when the node's last pod left.
     outlasted_drain: bool,
@@ -71,9 +71,7 @@ impl Tries {
             }
         }
         let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
-        let cordoned = world
-            .node_of(index)
-            .is_none_or(|node| node.shown.cordon.is_some());
+        let cordoned = world.node_of(index).is_none_or(|node| node.shown.cordoned);
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {
@@ -169,6 +167,7 @@ impl Deed<'_> {
         require!(
             CouldMigrate,
             !(tries.hindered && drained)
+                || self.has_successor()
                 || unhindered
                 || excused()
                 || telling.clone().any(|it| it.ran < window - SLACK)

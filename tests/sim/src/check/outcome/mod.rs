@@ -5,16 +5,18 @@
 
 mod facts;
 mod migration;
+mod roll;
 mod serving;
 
 use decant_core::{EvacuationId, NodeName, machine::Remediation, record::Phase};
 
-pub use self::facts::Facts;
 use self::facts::Stop;
+pub use self::{facts::Facts, roll::Rolls};
 use super::{Checker, Excuse, Verdict, require};
 use crate::{
     agenda::{MINUTE, Ms, SECOND, ms},
     decider::MOST_SKEW,
+    store::Store,
     world::{Address, World},
 };
 
@@ -45,7 +47,7 @@ struct Deed<'a> {
 }
 
 impl Checker {
-    fn view_delay(&self) -> Ms {
+    pub(super) fn view_delay(&self) -> Ms {
         if self.outages + self.disturbances > 0 {
             DISTURBED_VIEW_DELAY
         } else {
@@ -100,6 +102,7 @@ impl Checker {
                 deed.check_quorum(method),
                 deed.check_comes_back(method),
                 deed.check_budget(Some(method)),
+                deed.check_successor(),
                 deed.check_remediation(method, drained_for),
                 deed.check_migration(),
                 deed.check_drain(drained_for),
@@ -181,7 +184,7 @@ impl Checker {
     }
 
     /// Faults have stopped and nothing is due.
-    pub(super) fn check_outcomes_at_rest(&self, world: &World) -> Verdict {
+    pub(super) fn check_outcomes_at_rest(&self, world: &World, store: &Store) -> Verdict {
         for (index, vm) in world.vms.iter().enumerate() {
             let id = &vm.id;
             let stuck =
@@ -190,6 +193,18 @@ impl Checker {
                 Replacement,
                 !stuck,
                 "the Machine of {id} is deleted, and its VM never leaves"
+            );
+            let stray = vm
+                .machine
+                .iter()
+                .any(|it| it.detached.is_some() && !it.deleting);
+            let wanted = store
+                .records()
+                .any(|it| it.spec.vm() == *id && it.status.phase.holds_slot());
+            require!(
+                Undo,
+                !stray || wanted,
+                "the Machine of {id} is left out of its pool"
             );
         }
         Ok(())
@@ -249,6 +264,7 @@ impl Deed<'_> {
         require!(
             ComesBack,
             !facts.no_room.has_held_since(self.known)
+                || self.has_successor()
                 || self.excuse(
                     Excuse::StopsInPlace,
                     vm.pinned.is_some() || guest.terms.stops_in_place
@@ -258,6 +274,30 @@ impl Deed<'_> {
                     !self.world.infras[vm.infra].checks_room
                 ),
             "{id} is stopped, and no host has room for it"
+        );
+        Ok(())
+    }
+
+    /// It is out of its pool, which has made another Machine in its place or needs none.
+    fn has_successor(&self) -> bool {
+        self.world.vms[self.vm]
+            .machine
+            .iter()
+            .any(|it| it.detached.is_some())
+    }
+
+    /// Under `replaceFirst` the pool is whole without the VM, and has been for a moment at least.
+    fn check_successor(&self) -> Verdict {
+        let vm = &self.world.vms[self.vm];
+        let short = self.checker.facts.guests[vm.guest].none_joined_since(vm, self.world);
+        require!(
+            Serving,
+            !self.has_successor()
+                || !short
+                || self.excuse(Excuse::FalseNodes, self.world.has_false_nodes(vm.guest))
+                || self.guest_was_unseen(),
+            "{} is detached and deleted, and no successor has served",
+            vm.id
         );
         Ok(())
     }
@@ -307,5 +347,8 @@ impl Deed<'_> {
             Excuse::ShortOutage,
             checker.disturbances > 0 || checker.outages > 1,
         ) || checker.excuse_tampering(self.evacuation)
+            || checker
+                .versions(self.evacuation)
+                .any(|it| checker.excuse_emergency(it))
     }
 }

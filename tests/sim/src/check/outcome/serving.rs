@@ -57,7 +57,7 @@ impl Deed<'_> {
     }
 
     /// Some view of the guest has had a gap since `known`.
-    fn guest_was_unseen(&self) -> bool {
+    pub(super) fn guest_was_unseen(&self) -> bool {
         let guest = &self.world.guests[self.world.vms[self.vm].guest];
         let Some(leader) = self.checker.terms.last() else {
             return false;
