@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use decant_drain::Job;
 use decant_proto::v1::{
     self, Answer, Command, GuestUpdate, NodeIntent, Outcome, Question, Report, answer,
     command::Action, question,
@@ -26,7 +27,6 @@ use tracing::{Instrument, field::Empty, info_span};
 
 use crate::{
     cluster::{Cluster, NodeWatch, Nodes},
-    drain::{self, run::Job},
     metrics::{Counted, GuestState, Metrics},
     node::{Node, Signer},
     service::{Guests, Published},
@@ -46,7 +46,7 @@ pub struct Agent {
     pub dialer: Dialer,
     pub metrics: Metrics,
     pub guests: Guests,
-    pub drain: drain::Settings,
+    pub drain: decant_drain::Settings,
 }
 
 struct Guest {
@@ -341,7 +341,16 @@ impl Guest {
         let look = async move {
             let look = async {
                 let _turn = turns.acquire().await;
-                drain::run::preview(&cluster, &node, &settings, &drain_rules, session.now()).await
+                let (name, node) = (&node.seen.name, node.for_drain());
+                decant_drain::preview(
+                    &cluster.client,
+                    name,
+                    &node,
+                    &settings,
+                    &drain_rules,
+                    session.now(),
+                )
+                .await
             };
             let result = tokio::time::timeout(QUESTION_TIMEOUT, look).await;
             let late = |_| Err("the guest's API server did not answer in time".into());

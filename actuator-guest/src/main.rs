@@ -7,9 +7,7 @@ mod flags;
 mod guest;
 mod metrics;
 mod node;
-mod object;
 mod service;
-mod status;
 mod task;
 
 use std::process::ExitCode;
@@ -31,7 +29,8 @@ async fn run(flags: Flags, process: Process) -> anyhow::Result<()> {
         dialer: Dialer::start(&flags.link, &security, &client, &process)?,
         metrics: Metrics::new(&process.metrics),
         guests: Guests::default(),
-        drain: drain::Settings {
+        drain: decant_drain::Settings {
+            kind: decant_drain::Kind::GuestNode,
             own_pod: flags.own_pod,
             patience: flags.stuck_pod_timeout.try_into()?,
         },

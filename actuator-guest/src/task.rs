@@ -3,6 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use decant_drain::{Job, State, Status, Terms};
 use decant_proto::v1::{NodeCommand, NodeIntent, Report};
 use decant_runtime::{
     backoff::Backoff,
@@ -16,8 +17,7 @@ use tokio::{
 
 use crate::{
     cluster::{Cluster, NodeWatch},
-    drain::run::Job,
-    status::{State, Status},
+    drain::GuestNode,
 };
 
 /// A write shows in the watch at once. If it does not, admission has undone it.
@@ -113,10 +113,19 @@ impl Task {
             });
         };
         let mut job = job.lock().await;
+        let target = GuestNode {
+            cluster: &self.cluster,
+            nodes: self.nodes.clone(),
+        };
+        let terms = Terms {
+            window: self.command.window,
+            rules: &self.command.drain_rules,
+            recorded: self.command.recorded.as_deref(),
+        };
         job.run(
-            &self.cluster,
-            self.nodes.clone(),
-            &self.command,
+            &self.cluster.client,
+            target,
+            terms,
             self.session.now(),
             report,
         )

@@ -2,7 +2,7 @@
 //! waits for nothing but the link.
 
 use decant_proto::v1::{
-    Command, InfraUpdate, Outcome, Report, RoomState, VmIntent, command::Action,
+    Command, InfraUpdate, Outcome, Report, RoomState, VmIntent, command::Action, question::Subject,
 };
 use decant_runtime::{
     http::Metrics,
@@ -21,6 +21,7 @@ use crate::{
     background::Background,
     command::Commands,
     feed::{Change, Changes},
+    host::Hosts,
     service::StateRequest,
     view::{self, Delta, View},
 };
@@ -28,6 +29,7 @@ use crate::{
 pub struct Agent {
     view: View,
     commands: Commands,
+    hosts: Hosts,
     background: Background,
     session: Option<Session>,
     logged_limitations: Vec<String>,
@@ -47,6 +49,7 @@ impl Agent {
         Self {
             view,
             commands: Commands::new(api.clone()),
+            hosts: Hosts::new(api.clone(), client.clone(), metrics),
             background: Background::new(api, client),
             session: None,
             logged_limitations: Vec::new(),
@@ -66,6 +69,7 @@ impl Agent {
     ) {
         loop {
             let wake = self.view.next_wake();
+            let can_survey = self.hosts.can_survey(&self.view);
             tokio::select! {
                 // The link first, so that a withdrawal never waits behind a burst of changes.
                 biased;
@@ -75,7 +79,12 @@ impl Agent {
                         self.send(Message::Report(report)).await;
                     }
                 }
-                Some(request) = requests.recv() => request.answer(&self.view, &self.commands),
+                progress = self.hosts.next() => {
+                    if let Some(report) = self.hosts.on_progress(progress) {
+                        self.send(Message::Report(report)).await;
+                    }
+                }
+                Some(request) = requests.recv() => request.answer(&self.view, &self.commands, &self.hosts),
                 () = sleep_until(wake.map_or_else(Instant::now, Instant::from_std)), if wake.is_some() => {}
                 Some(change) = changes.next() => {
                     // A new run strategy or start request makes no update for the decider, so
@@ -85,8 +94,16 @@ impl Agent {
                     }
                     self.view.apply(change);
                 }
+                // Last, and after the runtime has had a turn to bring whatever else has come.
+                () = tokio::task::yield_now(), if can_survey => {
+                    if let Some(message) = self.hosts.survey(&mut self.view) {
+                        self.send(message).await;
+                    }
+                }
             }
             self.publish().await;
+            self.hosts
+                .refresh(self.view.take_touched_hosts(), &self.view);
             self.commands.start(&mut self.view);
             self.gauges.vms.set(self.view.vm_count() as i64);
             self.gauges.commands.set(self.view.command_count() as i64);
@@ -99,23 +116,60 @@ impl Agent {
     async fn on_event(&mut self, event: Event) {
         match event {
             Event::Connected(session) => {
+                self.view.request_snapshot(session.installation());
                 self.session = Some(session);
-                self.view.request_snapshot();
             }
             Event::Disconnected => {
                 self.session = None;
                 self.commands.clear();
+                self.hosts.clear();
                 self.view.clear_commands();
+            }
+            Event::Command(command) if !command.key.contains('/') => {
+                self.on_host_command(command).await
             }
             Event::Command(command) => self.on_command(command).await,
             Event::Question(question) => {
-                if let Some(session) = &self.session {
+                if let Some(Subject::Survey(host)) = question.subject {
+                    if let Some(error) =
+                        self.hosts
+                            .ask(question.id, host, question.leaving, &self.view)
+                    {
+                        self.send(error).await;
+                    }
+                } else if let Some(session) = &self.session {
                     self.background
                         .answer(question, &mut self.view, session.clone());
                 }
             }
             Event::VmEvent(event) => self.background.record(event, &self.view),
         }
+    }
+
+    async fn on_host_command(&mut self, command: Command) {
+        match command.action.clone() {
+            Some(Action::Host(action)) if action.host == command.key => {
+                self.hosts.set(command, action, &self.view)
+            }
+            action => {
+                self.hosts.withdraw(&command.key);
+                if action.is_some() {
+                    self.refuse(&command, "the command is not about the host of its key")
+                        .await;
+                }
+            }
+        }
+    }
+
+    async fn refuse(&mut self, command: &Command, why: &str) {
+        let refusal = Report {
+            key: command.key.clone(),
+            generation: command.generation,
+            outcome: Outcome::Refused.into(),
+            message: why.into(),
+            ..Report::default()
+        };
+        self.send(Message::Report(refusal)).await;
     }
 
     async fn on_command(&mut self, command: Command) {
@@ -129,14 +183,8 @@ impl Agent {
                 Some(action.host.clone())
             }
             Some(_) => {
-                let refusal = Report {
-                    key: command.key.clone(),
-                    generation: command.generation,
-                    outcome: Outcome::Refused.into(),
-                    message: "the command is not about the VM of its key".into(),
-                    ..Report::default()
-                };
-                self.send(Message::Report(refusal)).await;
+                self.refuse(&command, "the command is not about the VM of its key")
+                    .await;
                 None
             }
             None => None,
@@ -160,6 +208,7 @@ impl Agent {
             }
             (Delta::Partial(reason), Some(session)) => {
                 self.commands.pause();
+                self.hosts.pause();
                 let _ = session.partial(&reason).await;
             }
             (Delta::Snapshot, Some(session)) => {
@@ -167,6 +216,7 @@ impl Agent {
                     .snapshot(self.view.snapshot().map(Message::Infra))
                     .await;
                 self.commands.resume(session.closed());
+                self.hosts.resume(session, &self.view);
             }
             (_, None) => {}
         }
@@ -206,7 +256,7 @@ impl Agent {
     }
 
     /// A session that has closed is followed by `Disconnected`, so its errors need no handling.
-    async fn send(&self, message: Message) {
+    async fn send(&mut self, message: Message) {
         if let Some(session) = &self.session {
             let _ = session.send(message).await;
         }

@@ -200,6 +200,12 @@ impl Api {
         .await
     }
 
+    /// `patch` is a JSON merge patch.
+    pub async fn patch_host(&self, name: &str, patch: Value) -> Result<(), Failure> {
+        let path = format!("/api/v1/nodes/{name}?fieldManager=decant");
+        self.write("patch Node", Method::PATCH, path, patch).await
+    }
+
     async fn delete(
         &self,
         call: &'static str,
@@ -250,10 +256,14 @@ impl Api {
             http.request.method = %method,
             url.path = path,
         );
+        let content_type = match method {
+            Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
         let request = http::Request::builder()
             .method(method)
             .uri(path)
-            .header(CONTENT_TYPE, "application/json")
+            .header(CONTENT_TYPE, content_type)
             .body(
                 body.map(|body| body.to_string().into_bytes())
                     .unwrap_or_default(),

@@ -1,13 +1,14 @@
 //! Reports an infra cluster's VMs to the decider, and migrates or restarts them at its command.
 //!
-//! [`feed`] watches, [`view`] turns their changes into observations, [`command`] makes the calls,
-//! and [`agent`] joins them to the link. Nothing is kept on disk.
+//! [`feed`] watches, [`view`] turns their changes into observations, [`command`] makes the calls
+//! for VMs and [`host`] those for hosts, and [`agent`] joins them to the link. Nothing is kept on disk.
 
 mod agent;
 mod api;
 mod background;
 mod command;
 mod feed;
+mod host;
 mod objects;
 mod preflight;
 mod room;

@@ -12,6 +12,7 @@ use tonic::{Request, Response, Status};
 
 use crate::{
     command::Commands,
+    host::Hosts,
     view::{Entry, View},
 };
 
@@ -26,7 +27,7 @@ pub struct StateRequest {
 }
 
 impl StateRequest {
-    pub fn answer(self, view: &View, commands: &Commands) {
+    pub fn answer(self, view: &View, commands: &Commands, hosts: &Hosts) {
         let GetInfraStateRequest { host, namespace } = self.request;
         let wanted = |key: &Key, entry: &Entry| {
             let on_host = entry.vmi.as_ref().is_some_and(|vmi| vmi.state.host == host);
@@ -44,7 +45,7 @@ impl StateRequest {
             hosts: view.describe_hosts(),
             vm_count: view.vm_count().try_into().unwrap_or(u32::MAX),
             vms,
-            tasks: commands.describe(),
+            tasks: [commands.describe(), hosts.describe()].concat(),
             ..GetInfraStateResponse::default()
         });
     }

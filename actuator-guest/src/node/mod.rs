@@ -5,13 +5,16 @@ mod mark;
 
 use std::collections::BTreeSet;
 
+use decant_drain::{
+    CSI_PREFIX,
+    object::{Condition, Meta, Object},
+};
 use decant_proto::v1;
 use decant_runtime::text;
 use serde::Deserialize;
 
 use self::mark::{Mark, field};
 pub use self::{change::Change, mark::Signer};
-use crate::object::{Condition, Meta, Object};
 
 /// The annotation that says that a cordon is Decant's, and whose.
 const MARK: &str = "decant.dev/cordon";
@@ -23,8 +26,6 @@ const CONDITION: &str = "DecantRestartPending";
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const EXCLUDED_BY_US: &str = "decant";
 const ETCD_ROLE: &str = "node-role.kubernetes.io/etcd";
-/// How the unique name of a CSI volume begins in a Node's status.
-pub const CSI_PREFIX: &str = "kubernetes.io/csi/";
 const CONTROL_PLANE_ROLES: [&str; 2] = [
     "node-role.kubernetes.io/control-plane",
     "node-role.kubernetes.io/master",

@@ -1,10 +1,11 @@
 //! Hosts, and KubeVirt's own CR.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
+use decant_drain::CSI_PREFIX;
+use serde::{Deserialize, Serialize};
 
-use super::Resources;
+use super::{Condition, HostMark, Named, Resources, Strategy, maintenance::Annotations};
 
 /// A Node of the infra cluster.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -17,14 +18,36 @@ pub struct Host {
     pub allocatable: Resources,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    pub ready: bool,
+    /// Its kubelet has fallen silent.
+    pub unreachable: bool,
+    pub boot_id: String,
+    /// It may be another installation's.
+    pub mark: Option<HostMark>,
+    /// The boot that a maintenance's label is for.
+    pub signalled_boot: Option<String>,
+    /// The view takes this out, so that a heartbeat changes no host.
+    pub revision: Revision,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+/// What only a write or a drain needs of a Node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Revision {
+    pub uid: String,
+    pub version: String,
+    /// The unique names of its attached CSI volumes.
+    pub volumes: BTreeSet<String>,
+}
+
+/// With every field, since a write replaces the whole list.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Taint {
     pub key: String,
     pub value: String,
     pub effect: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<String>,
 }
 
 impl Host {
@@ -38,8 +61,8 @@ impl Taint {
     pub fn cordon() -> Self {
         Self {
             key: "node.kubernetes.io/unschedulable".into(),
-            value: String::new(),
             effect: "NoSchedule".into(),
+            ..Self::default()
         }
     }
 
@@ -57,14 +80,27 @@ struct Node {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct NodeStatus {
     allocatable: Resources,
+    conditions: Vec<Condition>,
+    node_info: NodeInfo,
+    volumes_attached: Vec<Named>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
+struct NodeInfo {
+    #[serde(rename = "bootID")]
+    boot_id: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct NodeMeta {
+    uid: String,
+    resource_version: String,
+    annotations: Annotations,
     name: String,
     labels: BTreeMap<String, String>,
 }
@@ -84,7 +120,19 @@ impl From<Node> for Host {
             status,
         }: Node,
     ) -> Self {
+        let ready_is = |value| Condition::find(&status.conditions, "Ready", value).is_some();
+        let volumes = status.volumes_attached.into_iter().map(|it| it.name);
         Self {
+            ready: ready_is("True"),
+            unreachable: ready_is("Unknown"),
+            boot_id: status.node_info.boot_id,
+            mark: metadata.annotations.mark.as_deref().map(HostMark::read),
+            signalled_boot: metadata.annotations.boot_id,
+            revision: Revision {
+                uid: metadata.uid,
+                version: metadata.resource_version,
+                volumes: volumes.filter(|it| it.starts_with(CSI_PREFIX)).collect(),
+            },
             name: metadata.name,
             cordoned: spec.unschedulable,
             drain_taint: None,
@@ -103,7 +151,8 @@ pub struct KubeVirt {
     pub migrations_per_host: Option<u32>,
     pub completion_timeout_per_gib: Option<u64>,
     pub drain_taint: Option<String>,
-    pub external_by_default: bool,
+    /// For a VM that names none.
+    pub eviction_strategy: Strategy,
     pub version: String,
 }
 
@@ -123,7 +172,7 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Configuration {
-    eviction_strategy: String,
+    eviction_strategy: Strategy,
     migrations: Migrations,
 }
 
@@ -144,6 +193,12 @@ struct Status {
     version: String,
 }
 
+impl KubeVirt {
+    pub fn external_by_default(&self) -> bool {
+        self.eviction_strategy == Strategy::External
+    }
+}
+
 impl From<Object> for KubeVirt {
     fn from(Object { spec, status }: Object) -> Self {
         let Configuration {
@@ -155,7 +210,7 @@ impl From<Object> for KubeVirt {
             migrations_per_host: migrations.parallel_outbound_migrations_per_node,
             completion_timeout_per_gib: migrations.completion_timeout_per_gib,
             drain_taint: migrations.node_drain_taint_key,
-            external_by_default: eviction_strategy == "External",
+            eviction_strategy,
             version: status.version,
         }
     }

@@ -40,13 +40,34 @@ pub(super) struct Annotations {
     pub calico_address: String,
 }
 
+/// An eviction strategy. The names are KubeVirt's.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, strum::EnumString, strum::Display,
+)]
+#[serde(from = "String")]
+pub enum Strategy {
+    #[default]
+    None,
+    LiveMigrate,
+    LiveMigrateIfPossible,
+    External,
+    /// A word of a later KubeVirt.
+    Unknown,
+}
+
+impl From<String> for Strategy {
+    fn from(word: String) -> Self {
+        word.parse().unwrap_or(Self::Unknown)
+    }
+}
+
 /// What a VMI, or a VM's template, says about the node that it runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Identity {
     /// The guest's name, and its namespace unless that is the VM's own.
     guest: Option<(Option<String>, String)>,
-    /// Whether the eviction strategy is `External`. `None` leaves it to the cluster's default.
-    external: Option<bool>,
+    /// `None` leaves it to the cluster's default.
+    pub strategy: Option<Strategy>,
     hostname: String,
     pub control_plane: bool,
     pub node_name: String,
@@ -72,7 +93,7 @@ impl Identity {
         };
         Self {
             guest,
-            external: strategy.map(|strategy| strategy == "External"),
+            strategy: strategy.map(|word| word.to_owned().into()),
             hostname,
             control_plane: labels.role == "control-plane",
             node_name: text::clean(&meta.annotations.node_name, NAME_LIMIT),
@@ -92,9 +113,14 @@ impl Identity {
             .then(|| format!("{namespace}/{name}"))
     }
 
+    pub fn names_guest(&self) -> bool {
+        self.guest.is_some()
+    }
+
     /// KubeVirt leaves its evacuation to others.
     pub fn is_external(&self, by_default: bool) -> bool {
-        self.external.unwrap_or(by_default)
+        self.strategy
+            .map_or(by_default, |it| it == Strategy::External)
     }
 
     /// The hostname that KubeVirt gives the operating system.

@@ -6,6 +6,7 @@ mod cluster;
 mod domain;
 mod identity;
 mod labels;
+mod maintenance;
 mod migration;
 mod peers;
 mod pod;
@@ -21,9 +22,10 @@ pub mod fixtures;
 use serde::{Deserialize, de::IgnoredAny};
 
 pub use self::{
-    cluster::{Host, KubeVirt, Taint},
-    identity::Identity,
+    cluster::{Host, KubeVirt, Revision, Taint},
+    identity::{Identity, Strategy},
     labels::{Labels, Namespace, Symbol},
+    maintenance::HostMark,
     migration::Migration,
     peers::{PeerRules, PeerTerm, Spread},
     pod::{Pod, Shape},

@@ -25,6 +25,7 @@ pub enum Unfit {
 }
 
 /// A host on the board.
+#[derive(Clone)]
 pub struct Place {
     pub id: Symbol,
     pub host: Arc<Host>,
@@ -38,7 +39,7 @@ pub struct Place {
 
 pub struct Board {
     pub(super) places: Vec<Place>,
-    pub(super) index: HashMap<Symbol, usize>,
+    pub(super) index: Arc<HashMap<Symbol, usize>>,
     pub(super) pods: Pods,
     pub(super) groups: Groups,
     /// What selectors, volumes, drains and taints say of each host, for each set of such rules.
@@ -93,7 +94,7 @@ impl Board {
         };
         let places: Vec<_> = hosts.values().map(place).collect();
         let mut board = Self {
-            index: places.iter().map(|place| place.id).zip(0..).collect(),
+            index: Arc::new(places.iter().map(|place| place.id).zip(0..).collect()),
             places,
             pods,
             groups: Groups::default(),
@@ -102,6 +103,36 @@ impl Board {
         };
         (0..board.places.len()).for_each(|place| board.measure(place));
         board
+    }
+
+    /// A copy on which to place `demands`, with one more host leaving. What they need worked out
+    /// is kept here too, for the next fork.
+    pub fn fork<'a>(&mut self, leaving: Symbol, demands: impl Iterator<Item = &'a Demand>) -> Self {
+        let mut fork = Self {
+            places: self.places.clone(),
+            index: self.index.clone(),
+            pods: self.pods.clone(),
+            groups: Groups::default(),
+            by_host_rules: HashMap::new(),
+            by_requests: HashMap::new(),
+        };
+        let leaving = self.index.get(&leaving).copied();
+        if let Some(place) = leaving {
+            fork.places[place].leaving = true;
+        }
+        for demand in demands {
+            fork.by_host_rules
+                .entry(host_rules(demand))
+                .or_insert_with(|| {
+                    let mut unfit = self.by_host_rules(demand);
+                    if let Some(place) = leaving {
+                        unfit[place] = fork.places[place].unfit(demand);
+                    }
+                    unfit
+                });
+            self.groups.share(&self.pods, demand, &mut fork.groups);
+        }
+        fork
     }
 
     /// Moves a VM to a host, or says what is lacking. Like the scheduler it takes the emptiest,
@@ -208,14 +239,6 @@ impl Board {
     }
 
     fn by_host_rules(&mut self, demand: &Demand) -> Vec<Option<Unfit>> {
-        let own = &demand.pod.shape.placement;
-        let rules = (
-            &own.selector,
-            &own.affinity,
-            &own.tolerations,
-            &demand.selectors,
-            &demand.volumes,
-        );
         let judge = || {
             self.places
                 .iter()
@@ -223,7 +246,7 @@ impl Board {
                 .collect()
         };
         self.by_host_rules
-            .entry(Symbol::of(rules))
+            .entry(host_rules(demand))
             .or_insert_with(judge)
             .clone()
     }
@@ -302,6 +325,18 @@ impl Board {
             format!("no other host can take it: {causes}")
         }
     }
+}
+
+/// Stands for all of a demand that [`Place::unfit`] goes by.
+fn host_rules(demand: &Demand) -> Symbol {
+    let own = &demand.pod.shape.placement;
+    Symbol::of((
+        &own.selector,
+        &own.affinity,
+        &own.tolerations,
+        &demand.selectors,
+        &demand.volumes,
+    ))
 }
 
 impl Unfit {

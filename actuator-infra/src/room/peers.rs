@@ -48,6 +48,22 @@ impl Groups {
         })
     }
 
+    /// Gives `other` the counts of the groups that a demand's own rules ask about.
+    pub fn share(&mut self, pods: &Pods, demand: &Demand, other: &mut Self) {
+        let rules = &demand.pod.shape.placement.peers;
+        let together = (!rules.affinity.is_empty()).then_some((&rules.affinity[..], true));
+        let apart = rules.anti_affinity.chunks(1).map(|term| (term, true));
+        let spread = (rules.spread.iter()).map(|it| (std::slice::from_ref(&it.term), false));
+        for (terms, with_terminating) in together.into_iter().chain(apart).chain(spread) {
+            let group = Group {
+                terms: terms.to_vec(),
+                with_terminating,
+            };
+            let count = || self.counts(pods, terms, with_terminating).clone();
+            other.0.entry(group).or_insert_with(count);
+        }
+    }
+
     pub fn recount(&mut self, pods: &Pods, pod: &Pod, change: i64) {
         let Some(host) = pod.host else { return };
         for (_, counts) in self.0.iter_mut().filter(|(group, _)| group.has(pods, pod)) {

@@ -77,6 +77,12 @@ impl Entry {
         self.identity().is_none() && self.migrations.is_empty() && self.pods.is_empty()
     }
 
+    /// The host of its VMI, finished or not.
+    pub fn host(&self) -> Option<&String> {
+        let vmi = self.vmi.as_ref()?;
+        Some(&vmi.state.host).filter(|host| !host.is_empty())
+    }
+
     pub fn is_marked(&self) -> bool {
         self.vmi
             .as_ref()
@@ -152,7 +158,7 @@ impl Entry {
 
     /// What the decider is told; `None` when neither the VM nor the VMI exists.
     pub fn describe(&self, key: &Key, kubevirt: Option<&KubeVirt>) -> Option<v1::Vm> {
-        let external_by_default = kubevirt.is_some_and(|it| it.external_by_default);
+        let external_by_default = kubevirt.is_some_and(KubeVirt::external_by_default);
         let timeout = kubevirt.and_then(|it| it.completion_timeout_per_gib);
         let (identity, vmi) = (self.identity()?, self.vmi.as_deref());
         let owner = match owner(self.vm.as_deref(), vmi) {
@@ -180,6 +186,11 @@ impl Entry {
                 .or(self.vm.as_ref().map(|vm| &vm.firmware_uuid))
                 .cloned()
                 .unwrap_or_default(),
+            eviction_strategy: (identity.strategy)
+                .or(kubevirt.map(|it| it.eviction_strategy))
+                .unwrap_or_default()
+                .to_string(),
+            names_guest: identity.names_guest(),
             ..v1::Vm::default()
         })
     }

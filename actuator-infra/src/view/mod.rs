@@ -5,12 +5,14 @@
 
 mod coverage;
 mod entry;
+mod hosts;
 mod reservations;
 mod room;
 mod storage;
+mod survey;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Instant,
 };
@@ -21,24 +23,17 @@ use decant_runtime::k8s::Key;
 use self::{coverage::Coverage, reservations::Reservations, room::Rooms, storage::Stores};
 pub use self::{
     entry::{Entry, key, name, owner},
+    hosts::HostView,
     reservations::{Admission, Departure},
 };
 use crate::{
     feed::{Change, Source},
-    objects::{Host, KubeVirt, Migration, Vm},
+    objects::{Host, KubeVirt, Migration, Revision, Vm},
     preflight::Hosts,
 };
 
 /// Keeps a part of a snapshot near 100 KiB, so that the fleet is never held twice.
 const VMS_PER_PART: usize = 500;
-/// Karpenter, before and from 1.0, and the cluster autoscaler drain under these and never cordon.
-const DRAIN_TAINTS: [&str; 3] = [
-    "karpenter.sh/disruption",
-    "karpenter.sh/disrupted",
-    "ToBeDeletedByClusterAutoscaler",
-];
-/// Unless KubeVirt's CR names another.
-const KUBEVIRT_DRAIN_TAINT: &str = "kubevirt.io/drain";
 
 /// How many migrations KubeVirt runs at once.
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +68,13 @@ pub struct View {
     kubevirt: Option<KubeVirt>,
     cluster: InfraCluster,
     hosts: Arc<Hosts>,
+    revisions: HashMap<String, Revision>,
+    /// The VMs whose VMI is on each host.
+    residents: HashMap<String, BTreeSet<Key>>,
+    /// The hosts whose [`HostView`] may have changed since they were last taken.
+    touched_hosts: HashSet<String>,
+    /// That of the decider, whose marks on hosts are ours.
+    installation: String,
     entries: HashMap<Key, Entry>,
     /// The VMI that each VMIM names.
     migrations: HashMap<Key, Key>,
@@ -101,6 +103,10 @@ impl View {
             kubevirt: None,
             cluster: InfraCluster::default(),
             hosts: Arc::default(),
+            revisions: HashMap::new(),
+            residents: HashMap::new(),
+            touched_hosts: HashSet::new(),
+            installation: String::new(),
             entries: HashMap::new(),
             migrations: HashMap::new(),
             stores: Stores::default(),
@@ -119,10 +125,10 @@ impl View {
     /// Take the [`delta`](Self::take_delta) after each change: an update does not order its items.
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::Vmi(key, vmi) => self.edit(&key, |entry| entry.set_vmi(vmi)),
+            Change::Vmi(key, vmi) => self.set_vmi(&key, vmi),
             Change::Vm(key, vm) => self.set_vm(&key, vm),
             Change::Migration(key, migration) => self.set_migration(key, migration),
-            Change::Host(key, host) => self.set_host(key.name, host),
+            Change::Host(key, host) => self.set_node(key.name, host),
             Change::KubeVirt(kubevirt) => self.set_kubevirt(kubevirt),
             Change::Pod(key, pod) => self.set_pod(&key, pod),
             Change::Namespace(key, namespace) => {
@@ -187,8 +193,9 @@ impl View {
             .then_some(Delta::Update(update))
     }
 
-    /// Has the next delta start afresh, as for a new session.
-    pub fn request_snapshot(&mut self) {
+    /// Has the next delta start afresh, for a new session with a decider of this installation.
+    pub fn request_snapshot(&mut self, installation: &str) {
+        installation.clone_into(&mut self.installation);
         self.needs_snapshot = true;
     }
 
@@ -239,7 +246,7 @@ impl View {
 
     pub fn describe_hosts(&self) -> Vec<v1::Host> {
         let hosts = self.hosts().into_iter().flat_map(|hosts| hosts.iter());
-        hosts.map(|(_, host)| describe_host(host)).collect()
+        hosts.map(|(_, host)| self.describe_host(host)).collect()
     }
 
     pub fn describe_vms(
@@ -254,7 +261,7 @@ impl View {
     fn external_by_default(&self) -> bool {
         self.kubevirt
             .as_ref()
-            .is_some_and(|kubevirt| kubevirt.external_by_default)
+            .is_some_and(KubeVirt::external_by_default)
     }
 
     fn refresh_cluster(&mut self) {
@@ -364,8 +371,8 @@ impl View {
 
     fn set_kubevirt(&mut self, kubevirt: Option<KubeVirt>) {
         let for_every_vm = |it: &Option<KubeVirt>| {
-            it.as_ref().map_or((false, None), |it| {
-                (it.external_by_default, it.completion_timeout_per_gib)
+            it.as_ref().map_or(<_>::default(), |it| {
+                (it.eviction_strategy, it.completion_timeout_per_gib)
             })
         };
         let earlier = std::mem::replace(&mut self.kubevirt, kubevirt);
@@ -409,49 +416,6 @@ impl View {
         }
     }
 
-    fn set_host(&mut self, name: String, mut host: Option<Host>) {
-        if let Some(host) = &mut host {
-            host.drain_taint = self.drain_taint(host);
-        }
-        let earlier = self.hosts.get(&name).map(Arc::as_ref);
-        if earlier == host.as_ref() {
-            return;
-        }
-        let described = host.as_ref().map(describe_host);
-        if self.coverage.has_hosts() && earlier.map(describe_host) != described {
-            match described {
-                Some(described) => self.update.hosts.push(described),
-                None => self.update.removed_hosts.push(name.clone()),
-            }
-        }
-        let hosts = Arc::make_mut(&mut self.hosts);
-        match host {
-            Some(host) => hosts.insert(name, host.into()),
-            None => hosts.remove(&name),
-        };
-        self.rooms.version += 1;
-        if self.coverage.has_hosts() {
-            self.recheck(self.checked.iter().cloned().collect());
-        }
-    }
-
-    fn drain_taint(&self, host: &Host) -> Option<String> {
-        let configured = self
-            .kubevirt
-            .as_ref()
-            .and_then(|it| it.drain_taint.as_deref());
-        let drains = |key: &String| {
-            key == configured.unwrap_or(KUBEVIRT_DRAIN_TAINT)
-                || DRAIN_TAINTS.contains(&key.as_str())
-                || self.drain_taints.contains(key)
-        };
-        let taint = host
-            .taints
-            .iter()
-            .find(|taint| taint.is_binding() && drains(&taint.key))?;
-        Some(taint.key.clone())
-    }
-
     fn store<T: PartialEq>(
         &mut self,
         object: Key,
@@ -470,20 +434,6 @@ impl View {
             vm.is_some_and(|vm| self.concerns(&object, key, vm))
         });
         self.recheck(concerned.cloned().collect());
-    }
-}
-
-fn describe_host(host: &Host) -> v1::Host {
-    let taint = if host.cordoned {
-        None
-    } else {
-        host.drain_taint.clone()
-    };
-    v1::Host {
-        name: host.name.clone(),
-        cordoned: host.is_drained(),
-        drain_taint: taint.unwrap_or_default(),
-        ..v1::Host::default()
     }
 }
 

@@ -12,9 +12,9 @@ use std::{
 use decant_proto::v1::{Room, RoomState};
 use decant_runtime::k8s::Key;
 
-use super::{Entry, View, coverage::Sight};
+use super::{Entry, View, coverage::Sight, survey::Bases};
 use crate::{
-    objects::{Pod, Shape, Symbol},
+    objects::{Host, Pod, Shape, Symbol},
     room::{Board, Demand, Pods},
 };
 
@@ -36,29 +36,28 @@ pub struct Rooms {
     pub version: u64,
     current: Option<Allocation>,
     plans: Vec<(BTreeSet<String>, Allocation)>,
+    pub(super) surveys: Bases,
 }
 
-struct Allocation {
-    board: Board,
-    verdicts: HashMap<Key, Verdict>,
+pub(super) struct Allocation {
+    pub board: Board,
+    pub verdicts: HashMap<Key, Verdict>,
+    /// What has been placed on each host.
+    pub arrivals: HashMap<Symbol, Vec<Demand>>,
     version: u64,
     rests_until: Instant,
 }
 
 #[derive(PartialEq)]
-struct Verdict {
-    room: Room,
-    host: Option<Symbol>,
+pub(super) struct Verdict {
+    pub room: Room,
+    pub host: Option<Symbol>,
 }
 
-impl Allocation {
-    fn is_usable(&self, version: u64) -> bool {
-        self.version == version || Instant::now() < self.rests_until
-    }
-
-    fn add(&mut self, key: &Key, demand: Option<&Demand>, preferred: Option<Symbol>) {
-        let placed =
-            demand.map(|demand| (self.board.place(demand, preferred), &demand.pod.launcher));
+impl Verdict {
+    /// Places a VM, if it has a demand.
+    pub fn of(board: &mut Board, demand: Option<&Demand>, preferred: Option<Symbol>) -> Self {
+        let placed = demand.map(|demand| (board.place(demand, preferred), &demand.pod.launcher));
         let host = placed.as_ref().and_then(|(host, _)| host.clone().ok());
         let room = match placed {
             None => unchecked("its VMI has no launcher pod"),
@@ -68,7 +67,21 @@ impl Allocation {
             }
             Some(_) => room(RoomState::Fits, String::new()),
         };
-        self.verdicts.insert(key.clone(), Verdict { room, host });
+        Self { room, host }
+    }
+}
+
+impl Allocation {
+    fn is_usable(&self, version: u64) -> bool {
+        self.version == version || Instant::now() < self.rests_until
+    }
+
+    fn add(&mut self, key: &Key, demand: Option<Demand>, preferred: Option<Symbol>) {
+        let verdict = Verdict::of(&mut self.board, demand.as_ref(), preferred);
+        if let Some((host, demand)) = verdict.host.zip(demand) {
+            self.arrivals.entry(host).or_default().push(demand);
+        }
+        self.verdicts.insert(key.clone(), verdict);
     }
 }
 
@@ -88,6 +101,7 @@ impl Rooms {
     pub fn reset(&mut self) {
         self.current = None;
         self.plans.clear();
+        self.surveys = Bases::default();
     }
 
     #[cfg(test)]
@@ -161,7 +175,16 @@ impl View {
     }
 
     /// With `leaving`, it supposes that those hosts are drained too.
-    fn allocate(&self, leaving: &BTreeSet<String>) -> Allocation {
+    pub(super) fn allocate(&self, leaving: &BTreeSet<String>) -> Allocation {
+        self.allocate_without(leaving, None)
+    }
+
+    /// Hosts that are `closed` keep their VMs, and take no more.
+    pub(super) fn allocate_without(
+        &self,
+        leaving: &BTreeSet<String>,
+        closed: Option<fn(&Host) -> bool>,
+    ) -> Allocation {
         let began = Instant::now();
         let earlier = self.rooms.current.as_ref().map(|current| &current.verdicts);
         let promised = |key: &Key| earlier?.get(key)?.host;
@@ -172,16 +195,14 @@ impl View {
                 .is_some_and(|vmi| leaving.contains(&vmi.state.host))
         };
 
-        let mut vms: Vec<_> = if leaving.is_empty() {
-            let keys = self.rooms.movers.keys();
-            keys.filter_map(|key| self.entries.get_key_value(key))
-                .collect()
-        } else {
-            self.entries
-                .iter()
-                .filter(|(key, entry)| is_leaving(entry) || self.rooms.movers.contains_key(key))
-                .collect()
-        };
+        let residents = leaving.iter().filter_map(|host| self.residents.get(host));
+        let staying = residents
+            .flatten()
+            .filter(|key| !self.rooms.movers.contains_key(key));
+        let keys = self.rooms.movers.keys().chain(staying);
+        let mut vms: Vec<_> = keys
+            .filter_map(|key| self.entries.get_key_value(key))
+            .collect();
         vms.retain(|(key, entry)| {
             let waits = entry.must_leave() && self.checked.contains(key);
             !self.reservations.has(key)
@@ -220,30 +241,38 @@ impl View {
             .map(|(key, entry)| (key, self.demand(entry), entry.target_host()));
         let vms: Vec<_> = reserved.chain(rest).collect();
 
+        let closed = closed
+            .into_iter()
+            .flat_map(|is_closed| self.hosts.values().filter(move |host| is_closed(host)));
+        let closed: HashSet<_> = closed.map(|host| Symbol::of(&host.name)).collect();
         let mut board = Board::new(&self.hosts, self.rooms.pods.clone(), |host| {
-            leaving.contains(host)
+            leaving.contains(host) || (!closed.is_empty() && closed.contains(&Symbol::of(host)))
         });
         let counted: HashSet<_> = vms
             .iter()
             .flat_map(|(_, demand, _)| demand)
             .flat_map(|it| &it.replaces)
             .collect();
-        for pod in board
-            .waiting_pods()
-            .iter()
-            .filter(|it| !counted.contains(&it.pod.key))
-        {
-            // One that finds no host takes no room.
-            let _ = board.place(pod, None);
-        }
+        let mut waiting = board.waiting_pods();
+        waiting.retain(|it| !counted.contains(&it.pod.key));
         let mut allocation = Allocation {
             board,
             verdicts: HashMap::new(),
+            arrivals: HashMap::new(),
             version: self.rooms.version,
             rests_until: began,
         };
-        for (key, demand, target) in &vms {
-            allocation.add(key, demand.as_ref(), target.or(promised(key)));
+        for pod in waiting {
+            // One that finds no host takes no room.
+            if let Ok(host) = allocation.board.place(&pod, None) {
+                allocation.arrivals.entry(host).or_default().push(pod);
+            }
+        }
+        for (key, demand, target) in vms {
+            // A closed host keeps what the scheduler has put there already.
+            if target.is_none_or(|host| !closed.contains(&host)) {
+                allocation.add(key, demand, target.or(promised(key)));
+            }
         }
         allocation.rests_until = Instant::now() + began.elapsed() * REST;
         allocation
@@ -251,6 +280,7 @@ impl View {
 
     /// Brings the verdicts up to date, or as near as the rest allows.
     pub(super) fn refresh_room(&mut self) {
+        self.rooms.surveys.expire();
         if self.checked.is_empty() {
             self.rooms.current = None;
         }
@@ -282,7 +312,7 @@ impl View {
             if let Some(entry) = self.entries.get(key).filter(|entry| entry.must_leave())
                 && !current.verdicts.contains_key(key)
             {
-                current.add(key, self.demand(entry).as_ref(), None);
+                current.add(key, self.demand(entry), None);
             }
         }
         self.rooms.current = Some(current);
@@ -305,22 +335,20 @@ impl View {
 
     /// The verdict on a VM that has to leave. An error while the pods are being listed.
     pub(super) fn room(&self, key: &Key, entry: &Entry) -> Result<Option<Room>, String> {
-        self.verdict(self.rooms.current.as_ref(), key, entry)
+        let current = self.rooms.current.as_ref();
+        self.verdict(current.and_then(|it| it.verdicts.get(key)), entry)
     }
 
-    fn verdict(
+    pub(super) fn verdict(
         &self,
-        allocation: Option<&Allocation>,
-        key: &Key,
+        allocated: Option<&Verdict>,
         entry: &Entry,
     ) -> Result<Option<Room>, String> {
         match (self.coverage.room(), entry.unschedulable_target()) {
             (Sight::Awaited(gap), _) => Err(gap),
             (Sight::Denied(why), _) => Ok(Some(unchecked(&why))),
             (Sight::Clear, Some(lack)) => Ok(Some(room(RoomState::None, lack))),
-            (Sight::Clear, None) => Ok(allocation
-                .and_then(|it| it.verdicts.get(key))
-                .map(|it| it.room.clone())),
+            (Sight::Clear, None) => Ok(allocated.map(|it| it.room.clone())),
         }
     }
 
@@ -351,6 +379,6 @@ impl View {
             .entries
             .get(key)
             .ok_or_else(|| format!("there is no VM {key}"))?;
-        self.verdict(plan, key, entry)
+        self.verdict(plan.and_then(|it| it.verdicts.get(key)), entry)
     }
 }

@@ -144,6 +144,26 @@ room:
       resources: [pods, namespaces]
       verbs: [list, watch]
 
+# The infra actuator, with the value maintenance.enabled. It has the rest of what a drain reads above.
+maintenance:
+  without: no HostMaintenance can run
+  rules:
+    - apiGroups: [""]
+      resources: [nodes]
+      verbs: [patch]
+    - apiGroups: [""]
+      resources: [pods/eviction]
+      verbs: [create]
+    - apiGroups: [apps]
+      resources: [daemonsets]
+      verbs: [list, watch]
+    - apiGroups: [policy]
+      resources: [poddisruptionbudgets]
+      verbs: [list, watch]
+    - apiGroups: [storage.k8s.io]
+      resources: [volumeattachments]
+      verbs: [list, watch]
+
 # The guest actuator with --discover, in the namespaces that hold the guests' kubeconfigs.
 discover:
   rules:

@@ -7,6 +7,10 @@ watchNamespaces: []
 # Keys of taints that count as a cordon, besides KubeVirt's, Karpenter's and the cluster autoscaler's.
 drainTaints: []
 
+maintenance:
+  # Lets the infra actuator cordon, taint and label hosts and evict any pod, as a HostMaintenance needs.
+  enabled: false
+
 tls:
   # The Secret decant-tls comes from `decant enrol`, and the actuator saves renewals in it.
   # Set it to false if cert-manager keeps that Secret.

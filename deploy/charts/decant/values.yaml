@@ -68,6 +68,10 @@ clusterApi:
   # The decider's rights on Machines, and to see the fence.
   enabled: true
 
+maintenance:
+  # Lets the infra actuator cordon, taint and label hosts and evict any pod, as a HostMaintenance needs.
+  enabled: false
+
 crds:
   enabled: true
 

@@ -59,6 +59,19 @@ impl Cluster {
         .await
     }
 
+    /// Reports a Node Ready again and leaves the rest of it alone, but for a `new_boot`'s ID.
+    pub async fn revive_node(&self, name: &str, new_boot: bool) -> Result<()> {
+        let boot = format!("{:032x}", fastrand::u128(..));
+        self.update(kind::NODE, "", &format!("{name}/status"), |node| {
+            set_ready(node, "True", "KubeletReady");
+            if new_boot {
+                node["status"]["nodeInfo"]["bootID"] = boot.as_str().into();
+            }
+        })
+        .await?;
+        self.taint_unreachable(name, false).await
+    }
+
     /// Makes a Node unreachable, as the node controller does once its kubelet falls silent.
     pub async fn halt_node(&self, name: &str) -> Result<()> {
         let silent = |node: &mut Value| set_ready(node, "Unknown", "NodeStatusUnknown");

@@ -26,7 +26,7 @@ impl Shipped {
         let mut rendered = RENDERED.lock().await;
         if !rendered.contains_key(chart) {
             let values = if chart == "decant" {
-                "crds.enabled=false"
+                "crds.enabled=false,maintenance.enabled=true"
             } else {
                 ""
             };

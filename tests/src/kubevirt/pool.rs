@@ -209,6 +209,22 @@ impl Pool {
             .map(drop)
     }
 
+    /// Has a host fall silent. VMIs on it stay as they are.
+    pub async fn take_down(&self, host: usize) -> Result<()> {
+        self.infra.halt_node(&self.hosts[host]).await
+    }
+
+    /// Makes a host Ready in a new boot. `Cluster::revive_node` can do so in the same one.
+    pub async fn bring_back(&self, host: usize) -> Result<()> {
+        self.infra.revive_node(&self.hosts[host], true).await
+    }
+
+    /// Takes a host down, and brings it back in a new boot.
+    pub async fn reboot(&self, host: usize) -> Result<()> {
+        self.take_down(host).await?;
+        self.bring_back(host).await
+    }
+
     /// Makes this a host's only taint, or with `None` removes all.
     pub async fn set_taint(&self, host: usize, key: Option<&str>) -> Result<()> {
         let taints = key.map(|key| json!([{"key": key, "effect": "NoSchedule"}]));

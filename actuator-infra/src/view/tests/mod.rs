@@ -1,3 +1,4 @@
+mod hosts;
 mod room;
 
 use decant_proto::v1::Owner;

@@ -27,7 +27,7 @@ impl View {
         self.see_vmi(name, json!({}));
     }
 
-    fn see_vmi(&mut self, name: &str, change: Value) {
+    pub(super) fn see_vmi(&mut self, name: &str, change: Value) {
         let change = patched(json!({"metadata": {"uid": name}}), change);
         self.delta_after(Change::Vmi(key(name), Some(vmi(change).into())));
     }

@@ -10,6 +10,12 @@
 {{- $args = append $args (printf "--drain-taint=%s" .) }}
 {{- end }}
 {{- $sets := ternary (list "vms" "disks" "hosts" "room") (list "vms" "disks") (empty $namespaces) }}
+{{- if .root.Values.maintenance.enabled }}
+{{- if $namespaces }}
+{{- fail "maintenance.enabled needs an infra actuator that sees every VM: leave watchNamespaces empty" }}
+{{- end }}
+{{- $sets = append $sets "maintenance" }}
+{{- end }}
 {{- include "decant.workload" (merge (dict "values" .values "port" 7442 "args" $args "tlsSecret" .tlsSecret) $component) }}
 {{- include "decant.rights" (merge (dict "sets" $sets "namespaces" $namespaces) $component) }}
 {{- end }}

@@ -1,6 +1,7 @@
 //! The drain on a virtual clock: objects and answers go in, calls come out.
 
 mod handling;
+mod hosts;
 mod order;
 
 use decant_proto::v1;
@@ -50,12 +51,19 @@ fn decode<T: serde::de::DeserializeOwned>(object: Value) -> T {
 impl Bench {
     /// A drain of these pods with a window of 600 s, its watches complete.
     fn new(force: bool, pods: impl IntoIterator<Item = Pod>) -> Self {
+        Self::of(Kind::GuestNode, force, pods)
+    }
+
+    fn of(kind: Kind, force: bool, pods: impl IntoIterator<Item = Pod>) -> Self {
         let settings = Settings {
+            kind,
             own_pod: None,
             patience: SignedDuration::from_secs(60),
         };
-        let mut node = Node::default();
-        node.seen.cordoned = true;
+        let node = Node {
+            cordoned: true,
+            ..Node::default()
+        };
         let window = Window {
             start: START,
             deadline: at(600),
@@ -171,9 +179,9 @@ const NONE: [&str; 0] = [];
 #[test]
 fn nothing_is_evicted_from_a_schedulable_node_or_on_a_partial_view() {
     let mut bench = Bench::new(true, [pod("a")]);
-    bench.node.seen.cordoned = false;
+    bench.node.cordoned = false;
     assert_eq!(bench.calls(), NONE);
-    bench.node.seen.cordoned = true;
+    bench.node.cordoned = true;
     bench.see(Observation::Pod(Event::Partial(Gap::Listing)));
     assert_eq!(bench.calls(), NONE);
     bench.see(Observation::Pod(Event::Complete));

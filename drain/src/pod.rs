@@ -9,6 +9,9 @@ use serde::Deserialize;
 use crate::object::{Condition, Object};
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
+/// KubeVirt names the VM in this annotation, and its VMI in that label.
+const VM_NAME: &str = "kubevirt.io/domain";
+const CREATED_BY: &str = "kubevirt.io/created-by";
 pub const DRAIN_LABEL: &str = "cluster.x-k8s.io/drain";
 const CRITICAL_CLASSES: [&str; 2] = ["system-cluster-critical", "system-node-critical"];
 /// Kubernetes' default.
@@ -33,6 +36,8 @@ pub struct Pod {
     pub empty_dir: bool,
     /// The names of its PersistentVolumeClaims.
     pub claims: Vec<String>,
+    /// The VM that runs in it.
+    pub vm: Option<String>,
 }
 
 /// What a pod asks of a drain.
@@ -113,7 +118,10 @@ impl From<Wire> for Pod {
                 .ephemeral
                 .map(|_| format!("{}-{}", metadata.name, volume.name)),
         };
+        let is_launcher = metadata.labels.contains_key(CREATED_BY);
+        let vm = metadata.annotations.get(VM_NAME).cloned();
         Self {
+            vm: if is_launcher { vm } else { None },
             behavior: match label.as_deref() {
                 _ if metadata.annotations.contains_key(MIRROR) => Behavior::Skip,
                 Some("skip") => Behavior::Skip,
@@ -150,7 +158,9 @@ impl From<Wire> for Pod {
 impl Pod {
     /// Why evicting it loses something. A DaemonSet's pod is evicted only as an orphan.
     pub fn loss(&self) -> Option<LossCause> {
-        if !self.controlled || self.daemon_set.is_some() {
+        if self.vm.is_some() {
+            None
+        } else if !self.controlled || self.daemon_set.is_some() {
             Some(LossCause::NoController)
         } else {
             self.empty_dir.then_some(LossCause::EmptyDir)

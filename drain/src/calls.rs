@@ -12,7 +12,7 @@ use serde_json::json;
 use tracing::{Instrument, field::Empty, info_span};
 
 use super::{Answer, Call, refusal::Refusal, rules::Action, view::Observation, volumes::Volume};
-use crate::{metrics::Metrics, node::CSI_PREFIX};
+use crate::CSI_PREFIX;
 
 /// Of one kind. A tenant's API server could list objects without end.
 const MOST_OBJECTS: usize = 50_000;
@@ -20,7 +20,6 @@ const MOST_OBJECTS: usize = 50_000;
 pub struct Calls<'a> {
     pub client: &'a Client,
     pub node: &'a str,
-    pub metrics: &'a Metrics,
 }
 
 impl Calls<'_> {
@@ -64,24 +63,16 @@ impl Calls<'_> {
                 action,
                 limit,
             } => {
-                let name = if action == Action::Evict {
-                    "evict"
-                } else {
-                    "delete"
-                };
+                let name = action.name();
                 let span = info_span!("pod", otel.name = format!("{name} pod"), %pod, result = Empty, otel.status_code = Empty);
                 let result = self
                     .remove(&pod, &uid, action, limit)
                     .instrument(span.clone())
                     .await;
-                let word = result
-                    .as_ref()
-                    .map_or_else(|refusal| refusal.cause.into(), |()| "Accepted");
-                span.record("result", word);
+                span.record("result", result_word(&result));
                 if result.is_err() {
                     span.record("otel.status_code", "error");
                 }
-                self.metrics.pod_call(name, word);
                 Answer::Removed { pod, uid, result }
             }
             Call::FindVolume { claim } => {
@@ -168,6 +159,13 @@ impl Calls<'_> {
             unique_name: unique_name.unwrap_or_default(),
         })
     }
+}
+
+/// How a call for a pod ended, for spans and metrics.
+pub fn result_word(result: &Result<(), Refusal>) -> &'static str {
+    result
+        .as_ref()
+        .map_or_else(|refusal| refusal.cause.into(), |()| "Accepted")
 }
 
 /// One consistent list, in pages. An object that does not decode is listed as a default one.

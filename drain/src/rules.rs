@@ -194,6 +194,15 @@ pub enum Action {
     },
 }
 
+impl Action {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Evict => "evict",
+            Self::Delete { .. } => "delete",
+        }
+    }
+}
+
 pub fn need(tracked: &Tracked, facts: &Facts) -> Need {
     let pod = &tracked.pod;
     if pod.phase == Phase::Finished {
@@ -252,7 +261,7 @@ pub struct Next {
 
 /// The batch that later ones wait for, and when that may change with time alone.
 ///
-/// A batch in which every pod is blocked holds up none. Longhorn, for one, keeps a PDB on its engine
+/// Launchers are in no batch. A batch in which every pod is blocked holds up none. Longhorn, for one, keeps a PDB on its engine
 /// pod until the volumes of all other pods have detached, the critical ones included.
 fn front(awaited: &[(&Key, &Tracked, Need)], facts: &Facts) -> (Option<Batch>, Option<Timestamp>) {
     let order_ends = facts.window.order_ends();
@@ -261,6 +270,7 @@ fn front(awaited: &[(&Key, &Tracked, Need)], facts: &Facts) -> (Option<Batch>, O
     }
     let moving = awaited
         .iter()
+        .filter(|(_, tracked, _)| tracked.pod.vm.is_none())
         .map(|(_, tracked, need)| (tracked.batch(), tracked.blocked_from(*need)))
         .filter(|(_, blocked)| blocked.is_none_or(|time| time > facts.now));
     let front = moving.clone().map(|(batch, _)| batch).min();
@@ -300,7 +310,7 @@ pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
                 Some((delete(), facts.now))
             }
             Need::Completion | Need::Budget => None,
-            _ if front.is_some_and(|front| front < tracked.batch()) => {
+            _ if tracked.pod.vm.is_none() && front.is_some_and(|front| front < tracked.batch()) => {
                 wakes.extend(front_ends);
                 None
             }
@@ -314,13 +324,16 @@ pub fn next(pods: &BTreeMap<Key, Tracked>, facts: &Facts, room: usize) -> Next {
         };
         wakes.extend(last_call.filter(|time| *time > facts.now));
         match call {
-            Some((action, at)) if at <= facts.now => due.push((tracked.retry_at, key, action)),
+            Some((action, at)) if at <= facts.now => {
+                due.push(((tracked.retry_at, tracked.pod.vm.is_none()), key, action));
+            }
             Some((_, at)) => wakes.push(at),
             None => {}
         }
     }
-    // Pods that have not been tried go first, so that blocked ones cannot crowd them out.
-    due.sort_by_key(|(retry_at, ..)| *retry_at);
+    // Pods that have not been tried go first, so that blocked ones cannot crowd them out. Of those,
+    // launchers lead: a VM takes longest to leave.
+    due.sort_by_key(|(order, ..)| *order);
     Next {
         calls: due
             .into_iter()

@@ -2,20 +2,16 @@
 
 use std::time::Duration;
 
-use decant_proto::v1::{DrainProgress, DrainRule, DrainWindow, NodeCommand};
-use futures::{StreamExt, stream::FuturesUnordered};
+use decant_proto::v1::{DrainProgress, DrainRule, DrainWindow};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
+use kube::Client;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Drain, Settings, Step,
-    calls::Calls,
+    Answer, Call, Drain, Node, Settings, State, Step, Target,
+    calls::{Calls, result_word},
     rules::{Window, after},
-};
-use crate::{
-    cluster::{Cluster, NodeWatch},
-    node::Node,
-    status::State,
 };
 
 /// Each report may cost a write to the decider's store. A change of state is not held back.
@@ -23,7 +19,16 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// Events that are already there are taken together, since each step looks at every pod.
 const BATCH: usize = 1024;
 
-/// One evacuation's drain of one node. It outlives a lost link or a changed command, and with it
+/// What a command says of its drain. By default there is no deadline, and nothing is forced.
+#[derive(Clone, Copy, Default)]
+pub struct Terms<'a> {
+    pub window: Option<DrainWindow>,
+    pub rules: &'a [DrainRule],
+    /// What an earlier process, or another replica, has reported.
+    pub recorded: Option<&'a DrainProgress>,
+}
+
+/// One drain of one Node. It outlives a lost link or a changed command, and with it
 /// the tally, the backoffs and the time that each pod has been blocked.
 pub struct Job {
     drain: Drain,
@@ -70,22 +75,21 @@ impl Job {
     /// Drains until it is dropped: a pod may still arrive after the node was found empty.
     pub async fn run(
         &mut self,
-        cluster: &Cluster,
-        mut nodes: NodeWatch,
-        command: &NodeCommand,
+        client: &Client,
+        mut target: impl Target,
+        terms: Terms<'_>,
         decider_now: Timestamp,
         report: impl Fn(State, DrainProgress),
     ) {
-        let window = self.window(command.window, decider_now);
-        self.drain.resume(&command.drain_rules);
-        if let Some(recorded) = &command.recorded {
+        let window = self.window(terms.window, decider_now);
+        self.drain.resume(terms.rules);
+        if let Some(recorded) = terms.recorded {
             self.drain.recall(recorded);
         }
-        let name = nodes.name().to_owned();
+        let name = target.name().to_owned();
         let calls = Calls {
-            client: &cluster.client,
+            client,
             node: &name,
-            metrics: &cluster.metrics,
         };
         let namespaces = self.drain.view.rules.need_namespaces();
         let mut observations = calls.observations(namespaces).ready_chunks(BATCH);
@@ -93,19 +97,20 @@ impl Job {
         let (mut reported, mut next_report) = (State::Working, Instant::now() + REPORT_INTERVAL);
         let mut reported_forced = self.drain.notes.harm.pods_forced;
         loop {
-            // A missing Node reads as one that is not cordoned, which holds everything up.
-            let (node, now) = (nodes.current().unwrap_or_default(), self.now());
+            let (node, now) = (target.current(), self.now());
             let Step { calls: due, wake } = self.drain.step(&node, window, now);
-            in_flight.extend(due.into_iter().map(|call| calls.make(call)));
+            in_flight.extend(due.into_iter().map(|call| {
+                let action = match &call {
+                    Call::Remove { action, .. } => Some(*action),
+                    _ => None,
+                };
+                calls.make(call).map(move |answer| (action, answer))
+            }));
             for note in self.drain.take_notes(&node, window, now) {
-                cluster.emit(&node, note.severity, note.reason, note.message);
+                target.emit(note);
             }
 
-            let state = match self.drain.trouble() {
-                _ if self.drain.is_done() => State::Done,
-                Some(trouble) => State::Retrying(trouble),
-                None => State::Working,
-            };
+            let state = self.drain.state();
             // A pod may be forced a second before the VM goes, which ends this command.
             let forced = self.drain.notes.harm.pods_forced;
             let held_back =
@@ -120,8 +125,13 @@ impl Job {
             let wait = wake.map(|at| at.duration_since(now).try_into().unwrap_or_default());
             tokio::select! {
                 biased;
-                () = nodes.changed() => {}
-                Some(answer) = in_flight.next() => self.drain.answered(answer, self.now()),
+                () = target.changed() => {}
+                Some((action, answer)) = in_flight.next() => {
+                    if let (Some(action), Answer::Removed { result, .. }) = (action, &answer) {
+                        target.count_call(action.name(), result_word(result));
+                    }
+                    self.drain.answered(answer, self.now());
+                }
                 Some(batch) = observations.next() => {
                     let now = self.now();
                     batch.into_iter().for_each(|seen| self.drain.view.observe(seen, now));
@@ -135,18 +145,14 @@ impl Job {
 
 /// What a drain of the node would meet. It only reads.
 pub async fn preview(
-    cluster: &Cluster,
+    client: &Client,
+    name: &str,
     node: &Node,
     settings: &Settings,
     rules: &[DrainRule],
     now: Timestamp,
 ) -> Result<DrainProgress, String> {
-    let name = &node.seen.name;
-    let calls = Calls {
-        client: &cluster.client,
-        node: name,
-        metrics: &cluster.metrics,
-    };
+    let calls = Calls { client, node: name };
     let mut drain = Drain::new(name, settings);
     drain.resume(rules);
     let mut observations = calls.observations(drain.view.rules.need_namespaces());

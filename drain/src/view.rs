@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use decant_guards::LossCause;
+use decant_guards::{BlockerCause, LossCause};
 use decant_proto::v1::{Blocker, DrainRule};
 use decant_runtime::{
     backoff::Backoff,
@@ -14,7 +14,7 @@ use decant_runtime::{
 use jiff::Timestamp;
 
 use super::{
-    blocker,
+    Kind, Settings, blocker,
     budget::Budget,
     handling::DrainRules,
     pod::{Behavior, Phase, Pod},
@@ -43,6 +43,7 @@ pub struct Departure {
 #[derive(Debug)]
 pub struct View {
     node: String,
+    pub kind: Kind,
     own_pod: Option<Key>,
     pub pods: BTreeMap<Key, Tracked>,
     pub volumes: Volumes,
@@ -96,10 +97,11 @@ fn is_known(gap: Option<&Gap>) -> bool {
 }
 
 impl View {
-    pub fn new(node: &str, own_pod: Option<Key>) -> Self {
+    pub fn new(node: &str, settings: &Settings) -> Self {
         Self {
             node: node.to_owned(),
-            own_pod,
+            kind: settings.kind,
+            own_pod: settings.own_pod.clone(),
             pods: BTreeMap::new(),
             volumes: Volumes::default(),
             rules: DrainRules::default(),
@@ -163,6 +165,16 @@ impl View {
             None => Some(self.daemon_set_uids.contains(uid)),
             Some(gap) => gap.is_absent().then_some(true),
         }
+    }
+
+    /// The API server's words, if we may not watch the pods or evict one.
+    pub fn missing_right(&self) -> Option<&str> {
+        if let Some(Gap::Forbidden(words)) = &self.gaps.pods {
+            return Some(words);
+        }
+        let mut refusals = self.pods.values().filter_map(|it| it.refused.as_ref());
+        let (refusal, _) = refusals.find(|(it, _)| it.cause == BlockerCause::Forbidden)?;
+        Some(&refusal.message)
     }
 
     /// What keeps a watch that the drain needs from working.
@@ -285,7 +297,13 @@ impl View {
         }
     }
 
-    fn apply_pod(&mut self, key: Key, pod: Pod, now: Timestamp) {
+    fn apply_pod(&mut self, key: Key, mut pod: Pod, now: Timestamp) {
+        match self.kind {
+            Kind::GuestNode => pod.vm = None,
+            // A launcher has its VM's labels, by which a tenant must not be able to hold a host.
+            Kind::Host if pod.vm.is_some() => pod.behavior = Behavior::Evict,
+            Kind::Host => {}
+        }
         self.unseen.remove(&key);
         if self
             .pods

@@ -1,28 +1,38 @@
-//! The drain of one node, as a state machine. It is told what the watches see, how its calls ended
-//! and the time; it answers with the next calls. [`run`] does the I/O.
+//! The drain of one Node, a guest's or a host, as a state machine. It is told what the watches see,
+//! how its calls ended and the time; it answers with the next calls. [`Job`] does the I/O.
 
 mod blocker;
 mod budget;
 mod calls;
 mod handling;
+mod launchers;
 mod notes;
+pub mod object;
 mod pod;
 mod progress;
 mod refusal;
 mod rules;
-pub mod run;
+mod run;
+mod status;
+mod target;
 #[cfg(test)]
 mod tests;
 mod view;
 mod volumes;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use decant_guards::BlockerCause as Cause;
 use decant_proto::v1::DrainRule;
 use decant_runtime::{backoff::Backoff, k8s::Key};
 use jiff::{SignedDuration, Timestamp};
 
+pub use self::{
+    notes::Note,
+    run::{Job, Terms, preview},
+    status::{State, Status},
+    target::{CSI_PREFIX, Node, Target},
+};
 use self::{
     notes::Notes,
     pod::{Phase, Pod},
@@ -31,17 +41,29 @@ use self::{
     view::View,
     volumes::Volume,
 };
-use crate::node::Node;
 
 /// For a pod that a PDB blocks. The PDB's watch wakes it, so this is only a safety net.
 const BUDGET_BACKOFF: Backoff = Backoff::new(Duration::from_secs(4), Duration::from_secs(40));
 /// For any other refusal. Over a minute this makes fewer calls than kubectl, which asks every 5 s.
 const CALL_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(20));
+/// For a host's pod that we have no right to evict. It takes an operator to mend that.
+const FORBIDDEN_BACKOFF: Backoff = Backoff::new(Duration::from_secs(30), Duration::from_secs(60));
 /// An accepted eviction shows in the watch long before this, unless admission made it a dry run.
 const ACCEPTED_WAIT: Duration = Duration::from_secs(10);
 
+/// Whose Node it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    GuestNode,
+    /// No pod is ever deleted, KubeVirt's launcher pods are treated apart, and a missing right
+    /// refuses the drain.
+    Host,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub kind: Kind,
+    /// It is never evicted.
     pub own_pod: Option<Key>,
     /// How long past its grace period a terminating pod is waited for.
     pub patience: SignedDuration,
@@ -107,18 +129,21 @@ struct Drain {
     volumes_left: usize,
     proof: Proof,
     notes: Notes,
+    /// As of the last step.
+    unmarked: BTreeSet<Key>,
 }
 
 impl Drain {
     fn new(node: &str, settings: &Settings) -> Self {
         Self {
-            view: View::new(node, settings.own_pod.clone()),
+            view: View::new(node, settings),
             patience: settings.patience,
             removing: 0,
             read: Read::default(),
             volumes_left: 0,
             proof: Proof::None,
             notes: Notes::default(),
+            unmarked: BTreeSet::new(),
         }
     }
 
@@ -143,7 +168,10 @@ impl Drain {
     ) -> T {
         read(&Facts {
             now,
-            window,
+            window: Window {
+                force: window.force && self.view.kind == Kind::GuestNode,
+                ..window
+            },
             unreachable: node.unreachable,
             patience: self.patience,
             daemon_set_exists: &|uid| self.view.daemon_set_exists(uid),
@@ -154,10 +182,11 @@ impl Drain {
 
     fn step(&mut self, node: &Node, window: Window, now: Timestamp) -> Step {
         // An evicted pod's replacement could land on a node that is schedulable.
-        if !node.seen.cordoned || !self.view.pods_known() {
+        if !node.cordoned || !self.view.pods_known() {
             self.proof = Proof::None;
             return Step::default();
         }
+        self.hasten_launchers(node, now);
         let room = PARALLEL_CALLS.saturating_sub(self.removing);
         let next = self.with_facts(node, window, now, |f| rules::next(&self.view.pods, f, room));
         if next.awaited == 0 {
@@ -284,13 +313,16 @@ impl Drain {
             .as_ref()
             .is_none_or(|(earlier, _)| earlier.cause != refusal.cause)
         {
-            let by_budget = refusal.cause.is_budget();
-            tracked.backoff = if by_budget {
-                BUDGET_BACKOFF
-            } else {
-                CALL_BACKOFF
+            let is_launcher = tracked.pod.vm.is_some();
+            tracked.backoff = match refusal.cause {
+                Cause::Forbidden if self.view.kind == Kind::Host => FORBIDDEN_BACKOFF,
+                _ if is_launcher => launchers::BACKOFF,
+                cause if cause.is_budget() => BUDGET_BACKOFF,
+                _ => CALL_BACKOFF,
             };
-            self.notes.blocked(key, &refusal);
+            if !is_launcher {
+                self.notes.blocked(key, &refusal);
+            }
         }
         tracked.retry_at = later(now, tracked.backoff.delay().max(refusal.retry_after));
         tracked.refused = Some((refusal, earlier.map_or(now, |(_, since)| since)));

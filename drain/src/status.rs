@@ -1,4 +1,4 @@
-//! How a command is going, and the report that says so.
+//! How a command for a Node is going, and the report that says so.
 
 use decant_proto::v1::{DrainProgress, Outcome, Report};
 
@@ -6,12 +6,14 @@ use decant_proto::v1::{DrainProgress, Outcome, Report};
 pub enum State {
     #[default]
     Working,
+    /// Nothing fails, and nothing can be done yet.
+    Waiting(String),
     Done,
     Retrying(String),
     Refused(String),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Status {
     pub node: State,
     pub drain: State,
@@ -29,6 +31,7 @@ impl Status {
         };
         let (outcome, message) = match state {
             State::Working => (Outcome::Working, ""),
+            State::Waiting(message) => (Outcome::Working, message.as_str()),
             State::Done => (Outcome::Done, ""),
             State::Retrying(message) => (Outcome::Retrying, message.as_str()),
             State::Refused(message) => (Outcome::Refused, message.as_str()),

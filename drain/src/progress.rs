@@ -5,12 +5,11 @@ use decant_runtime::k8s::{Key, Severity};
 use jiff::Timestamp;
 
 use super::{
-    Drain, blocker,
+    Drain, Kind, Node, State, blocker,
     budget::expected_refusal,
     notes::{LIST_LIMIT, Note, push},
     rules::{MOST_RETURNS, Need, Tracked, Window, need},
 };
-use crate::node::Node;
 
 fn count(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
@@ -115,6 +114,18 @@ impl Drain {
     pub(super) fn recall(&mut self, recorded: &DrainProgress) {
         self.view.done = self.view.done.max(recorded.pods_done);
         self.notes.recall(recorded);
+    }
+
+    pub(super) fn state(&self) -> State {
+        if self.is_done() {
+            return State::Done;
+        }
+        if self.view.kind == Kind::Host
+            && let Some(words) = self.view.missing_right()
+        {
+            return State::Refused(words.to_owned());
+        }
+        self.trouble().map_or(State::Working, State::Retrying)
     }
 
     /// What has failed and is being tried again.
