@@ -40,7 +40,7 @@ impl Cluster {
     }
 
     /// Logs what has happened to a node, and puts an Event on it without waiting.
-    pub fn emit(&self, node: &Node, severity: Severity, reason: &'static str, message: String) {
+    pub fn emit(&self, node: &Node, severity: Severity, reason: &str, message: String) {
         tracing::info!(reason, "{message}");
         let Ok(permit) = self.pending_events.clone().try_acquire_owned() else {
             return;
@@ -56,8 +56,9 @@ impl Cluster {
             ..ObjectReference::default()
         };
         let events = Events::new(self.client.clone(), "decant");
+        let reason = reason.to_owned();
         let write = async move {
-            events.write(about, severity, reason, &message).await;
+            events.write(about, severity, &reason, &message).await;
             drop(permit);
         };
         tokio::spawn(write.in_current_span());
@@ -137,7 +138,7 @@ fn event_for(change: Change) -> Option<(Severity, &'static str, String)> {
             "Decant has lifted its cordon".into(),
         ),
         Change::Announce(notice) => (Severity::Warning, "RestartPending", notice),
-        Change::Mark(_) | Change::Include | Change::Retract => return None,
+        Change::Mark(_) | Change::Include | Change::ClearReady | Change::Retract => return None,
     })
 }
 

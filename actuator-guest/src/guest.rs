@@ -3,25 +3,21 @@
 //! Tasks run only while the link is up and the view of the Nodes is complete. A gap in the view
 //! pauses them; the end of the link drops their commands.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use decant_drain::Job;
 use decant_proto::v1::{
-    self, Answer, Command, GuestUpdate, NodeIntent, Outcome, Question, Report, answer,
-    command::Action, question,
+    Command, GuestUpdate, NodeIntent, Outcome, Question, Report, command::Action,
 };
 use decant_runtime::{
     http::Condition,
-    k8s::{Event, Gap, Watch},
+    k8s::{Event, Gap, Severity, Watch},
     link::{self, Dialer, Message, Session, Subject},
     telemetry,
 };
 use futures::StreamExt;
 use kube::Client;
-use tokio::{
-    sync::{Mutex, Semaphore, watch},
-    task::JoinSet,
-};
+use tokio::sync::{Mutex, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, field::Empty, info_span};
 
@@ -29,16 +25,13 @@ use crate::{
     cluster::{Cluster, NodeWatch, Nodes},
     metrics::{Counted, GuestState, Metrics},
     node::{Node, Signer},
+    questions::Questions,
     service::{Guests, Published},
     task::Task,
 };
 
 /// Twice what Kubernetes supports. A tenant's API server could list Nodes without end.
 const MOST_NODES: usize = 10_000;
-/// Each answer takes four lists, and a plan may ask about every node at once.
-const PARALLEL_QUESTIONS: usize = 4;
-const MOST_QUESTIONS: usize = 1024;
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What all the guests of this process share.
 #[derive(Clone)]
@@ -61,8 +54,7 @@ struct Guest {
     running: BTreeMap<String, AbortOnDropHandle<()>>,
     /// By node, with the name of the evacuation.
     jobs: BTreeMap<String, (String, Arc<Mutex<Job>>)>,
-    questions: JoinSet<()>,
-    turns: Arc<Semaphore>,
+    questions: Questions,
 }
 
 impl Agent {
@@ -85,12 +77,14 @@ impl Agent {
         });
         self.guests.publish(&name, published.subscribe());
         let span = info_span!("guest", guest = name);
+        let cluster = Cluster::new(client, self.metrics.clone());
         let mut guest = Guest {
             signer: Signer {
                 guest: name,
                 installation: String::new(),
             },
-            cluster: Cluster::new(client, self.metrics.clone()),
+            questions: Questions::new(cluster.clone(), self.drain.clone()),
+            cluster,
             counted: self.metrics.guest(GuestState::Partial),
             agent: self,
             nodes,
@@ -98,8 +92,6 @@ impl Agent {
             session: None,
             running: BTreeMap::new(),
             jobs: BTreeMap::new(),
-            questions: JoinSet::new(),
-            turns: Semaphore::new(PARALLEL_QUESTIONS).into(),
         };
         let serve = async move {
             loop {
@@ -146,6 +138,12 @@ impl Guest {
             }
             link::Event::Command(command) => self.on_command(command).await,
             link::Event::Question(question) => self.on_question(question).await,
+            link::Event::NodeEvent(event) => {
+                if let Some(node) = self.nodes.borrow().get(&event.node) {
+                    self.cluster
+                        .emit(node, Severity::Normal, &event.reason, event.message);
+                }
+            }
             link::Event::VmEvent(_) => {}
         }
     }
@@ -206,9 +204,10 @@ impl Guest {
     /// The decider is sent a change before the tasks see it. Otherwise "drained" could reach it
     /// while its view still shows the node uncordoned.
     async fn on_node(&mut self, name: String, node: Option<Node>) {
-        let node = node.map(|node| node.seen_by(&self.signer));
+        let earlier = self.nodes.borrow().get(&name).cloned();
+        let node = node.map(|node| node.seen_by(&self.signer).following(earlier.as_deref()));
         let seen = node.as_ref().map(|node| &node.seen);
-        let differs = self.nodes.borrow().get(&name).map(|node| &node.seen) != seen;
+        let differs = earlier.as_ref().map(|node| &node.seen) != seen;
         if differs && self.partial().is_none() {
             let removed_nodes = seen.is_none().then(|| name.clone()).into_iter().collect();
             let nodes = seen.into_iter().cloned().collect();
@@ -309,53 +308,13 @@ impl Guest {
     }
 
     async fn on_question(&mut self, question: Question) {
-        let Question {
-            id,
-            subject,
-            drain_rules,
-            ..
-        } = question;
-        let answer = move |result: Result<v1::DrainProgress, String>| {
-            let result = Some(result.map_or_else(answer::Result::Error, answer::Result::Drain));
-            Message::Answer(Answer { id, result })
+        let Some(session) = self.session.clone() else {
+            return;
         };
-        while self.questions.try_join_next().is_some() {}
-        let node = match (subject, self.partial()) {
-            (_, Some(partial)) => Err(format!("the view of the guest is incomplete: {partial}")),
-            _ if self.questions.len() >= MOST_QUESTIONS => Err("too many questions at once".into()),
-            (Some(question::Subject::Drain(name)), None) => self
-                .nodes
-                .borrow()
-                .get(&name)
-                .cloned()
-                .ok_or(format!("the guest has no Node {name}")),
-            _ => Err("the guest actuator knows no such question".into()),
+        let nodes = match self.partial() {
+            Some(partial) => Err(format!("the view of the guest is incomplete: {partial}")),
+            None => Ok(self.nodes.subscribe()),
         };
-        let (node, session) = match (node, self.session.clone()) {
-            (Ok(node), Some(session)) => (node, session),
-            (Err(error), _) => return self.send(answer(Err(error))).await,
-            (_, None) => return,
-        };
-        let (cluster, settings) = (self.cluster.clone(), self.agent.drain.clone());
-        let turns = self.turns.clone();
-        let look = async move {
-            let look = async {
-                let _turn = turns.acquire().await;
-                let (name, node) = (&node.seen.name, node.for_drain());
-                decant_drain::preview(
-                    &cluster.client,
-                    name,
-                    &node,
-                    &settings,
-                    &drain_rules,
-                    session.now(),
-                )
-                .await
-            };
-            let result = tokio::time::timeout(QUESTION_TIMEOUT, look).await;
-            let late = |_| Err("the guest's API server did not answer in time".into());
-            let _ = session.send(answer(result.unwrap_or_else(late))).await;
-        };
-        self.questions.spawn(look.in_current_span());
+        self.questions.answer(question, nodes, session).await;
     }
 }

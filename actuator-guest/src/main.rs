@@ -7,6 +7,7 @@ mod flags;
 mod guest;
 mod metrics;
 mod node;
+mod questions;
 mod service;
 mod task;
 

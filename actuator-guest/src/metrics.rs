@@ -62,6 +62,16 @@ impl Metrics {
         ] {
             metrics.guest(state);
         }
+        // Prometheus's increase() misses the first event of a series that did not exist before.
+        for change in crate::node::Change::NAMES {
+            for result in ["ok", "conflict", "error"] {
+                drop(
+                    metrics
+                        .node_writes
+                        .get_or_create(&[("change", change), ("result", result)]),
+                );
+            }
+        }
         metrics
     }
 

@@ -143,6 +143,7 @@ impl Agent {
                 }
             }
             Event::VmEvent(event) => self.background.record(event, &self.view),
+            Event::NodeEvent(_) => {}
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{
     words,
 };
 
-const LABEL_WIDTH: usize = 12;
+const LABEL_WIDTH: usize = 13;
 
 pub async fn run(decider: &Decider, screen: &Screen, target: String) -> Result {
     let answer = fetch(decider, target).await?;
@@ -45,6 +45,7 @@ pub fn view(e: &Evacuation, earlier: &[Evacuation], now: Timestamp, screen: &Scr
         ("Guest:", (&e.guest).into()),
         ("Node:", (&e.node).into()),
         ("Evacuation:", (&e.name).into()),
+        ("Maintenance:", (&e.maintenance).into()),
         ("Policies:", words::list(&e.policies).into()),
         ("Trace:", (&e.trace_id).into()),
     ]);
@@ -146,6 +147,19 @@ fn present(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<(&'static str
             ("Waits for:", (&e.message).into()),
         ],
     };
+    fields.extend(words::also_ahead(e).map(|gate| {
+        let until = optional(gate.until)
+            .map(|time| Tone::Dim.of(" (until ").and(time).and(Tone::Dim.of(")")));
+        (
+            "Also ahead:",
+            Line::from(&gate.message).and(until.unwrap_or_default()),
+        )
+    }));
+    fields.extend(
+        e.failing_calls
+            .iter()
+            .map(|call| ("Failing:", Tone::Yellow.of(call))),
+    );
     fields.extend(
         e.fallback
             .iter()
@@ -167,7 +181,10 @@ fn present(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<(&'static str
     fields.push(("Warning:", Tone::Yellow.of(&e.warning)));
     if !words::has_ended(e) {
         fields.extend(optional(e.earliest_start).map(|time| ("Not before:", time)));
-        fields.push(("Deadline:", optional(e.deadline).unwrap_or("none".into())));
+        // The end of one gate among several is not when anything happens.
+        if words::later_start(e).is_none() {
+            fields.push(("Deadline:", optional(e.deadline).unwrap_or("none".into())));
+        }
     }
     fields.push(("Next:", (&e.next).into()));
     fields
@@ -191,9 +208,9 @@ mod tests {
             "03:00:00  Waiting",
             "03:00:30  Force     by operator/on-call: said",
             "03:00:30  Draining",
-            "Blocked:    pod shop/db-0",
-            "Deadline:   03:10:30, in 8m50s",
-            "Next:       said",
+            "Blocked:     pod shop/db-0",
+            "Deadline:    03:10:30, in 8m50s",
+            "Next:        said",
             "You can:\n  - said",
         ] {
             rest = rest
@@ -201,5 +218,27 @@ mod tests {
                 .unwrap_or_else(|| panic!("{part}\n{shown}"))
                 .1;
         }
+    }
+
+    #[test]
+    fn a_notice_with_a_freeze_behind_it_shows_the_freeze_and_no_deadline() {
+        let shown = text(&view(
+            &samples::frozen("a freeze"),
+            &[],
+            at(20),
+            &screen(None),
+        ));
+        for part in [
+            "Maintenance: a freeze",
+            "Also ahead:  a freeze (until",
+            "Not before:",
+            ", in 2d",
+        ] {
+            assert!(shown.contains(part), "{part}\n{shown}");
+        }
+        assert!(
+            !shown.contains("Deadline:") && shown.matches("Also ahead").count() == 1,
+            "{shown}"
+        );
     }
 }

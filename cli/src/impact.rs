@@ -80,10 +80,16 @@ impl Impact {
     }
 }
 
-/// The harm that one evacuation did to pods, each kind under its label.
+/// The harm that one evacuation did, each kind under its label.
 pub fn harm(e: &Evacuation) -> Vec<(&'static str, String)> {
     let impact = e.impact.clone().unwrap_or_default();
     let mut harm = Vec::new();
+    if !e.overridden.is_empty() {
+        harm.push((
+            "Emergency:",
+            format!("went past {}", words::list(&e.overridden)),
+        ));
+    }
     if let Some(drain) = &e.drain {
         if drain.pods_forced > 0 {
             let pods = words::pods(drain.pods_forced, &drain.forced);

@@ -73,7 +73,7 @@ pub fn is_plain(e: &Evacuation) -> bool {
         words::reason(e),
         Some(MigrationRunning | Migrated | Recovered)
     );
-    is_usual && !e.alert && words::disruption(e).is_none()
+    is_usual && !e.alert && words::disruption(e).is_none() && e.failing_calls.is_empty()
 }
 
 /// As in `2 migrating, 1 draining, 1 needs you`.
@@ -107,6 +107,9 @@ fn time_used(e: &Evacuation, now: Timestamp) -> String {
         let end = words::time(e.end_time).unwrap_or(now);
         return format!("took {}", between(e.start_time, end));
     }
+    if let Some(start) = words::later_start(e) {
+        return format!("not for {}", words::length(start.duration_since(now)));
+    }
     let limit = words::time(e.deadline).map_or("no limit".into(), |end| left(end, now));
     format!("{}, {limit}", between(e.phase_time, now))
 }
@@ -136,7 +139,7 @@ fn bar(share: f64, cells: usize, tone: Tone) -> Line {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::samples::{at, drain, evacuation, screen, text};
+    use crate::samples::{at, drain, evacuation, frozen, screen, text};
 
     fn row(evacuation: &Evacuation, now: i64) -> String {
         text(&table(
@@ -167,5 +170,15 @@ mod tests {
             shown.contains("████████░░ 4/5 pods") && shown.contains("PodDisruptionBudget db"),
             "{shown}"
         );
+    }
+
+    #[test]
+    fn a_wait_with_a_longer_one_behind_it_shows_the_true_start() {
+        let shown = row(&frozen(""), 20);
+        assert!(
+            shown.contains("not for 2d") && !shown.contains("left"),
+            "{shown}"
+        );
+        assert!(shown.contains("also ahead: Schedule"), "{shown}");
     }
 }

@@ -121,6 +121,7 @@ pub fn draining(said: &str) -> Evacuation {
         node: said.into(),
         next: said.into(),
         advice: vec![said.into()],
+        failing_calls: vec![said.into()],
         deadline: Some(timestamp(at(630))),
         drain: Some(drain(said)),
         orders: vec![order(said)],
@@ -128,6 +129,25 @@ pub fn draining(said: &str) -> Evacuation {
             "team-a/gpu-1",
             &[(0, Phase::Waiting), (30, Phase::Draining)],
         )
+    }
+}
+
+/// In its notice period, behind which lies a freeze of two days.
+pub fn frozen(said: &str) -> Evacuation {
+    let (notice, freeze) = (Some(timestamp(at(900))), Some(timestamp(at(172_820))));
+    let gate = |reason: &str, until| decant_proto::v1::Gate {
+        reason: reason.into(),
+        message: said.into(),
+        until,
+        blocks: false,
+    };
+    Evacuation {
+        reason: "Notice".into(),
+        maintenance: said.into(),
+        deadline: notice,
+        earliest_start: freeze,
+        gates: vec![gate("Notice", notice), gate("Schedule", freeze)],
+        ..evacuation("team-a/gpu-2", &[(0, Phase::Waiting)])
     }
 }
 

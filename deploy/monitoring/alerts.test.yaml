@@ -18,6 +18,8 @@ tests:
       - {series: 'decant_infra_breaker_open{infra="a"}', values: 0x60}
       - {series: 'decant_pods_disrupted_total{infra="a", how="forced"}', values: 0x60}
       - {series: 'decant_host_empty_since_timestamp_seconds{infra="a"}', values: 0x10 600x49}
+      - {series: 'decant_maintenances_blocked{infra="a"}', values: 0x10 1x3 0x45}
+      - {series: 'decant_commands_failing{target="node"}', values: 0x10 1x9 0x39}
       - {series: decant_policies_invalid, values: 0x60}
       - {series: decant_stray_cordons, values: 0x60}
       - {series: 'decant_certificate_expiry_timestamp_seconds{instance="a"}', values: 2592000x60}
@@ -63,6 +65,8 @@ tests:
       - {series: 'decant_store_writes_total{result="error"}', values: 0+1x250}
       - {series: 'decant_infra_paused{infra="a"}', values: 1x250}
       - {series: 'decant_infra_breaker_open{infra="b"}', values: 1x250}
+      - {series: 'decant_maintenances_blocked{infra="a"}', values: 1x250}
+      - {series: 'decant_commands_failing{target="node"}', values: 1x250}
       - {series: decant_policies_invalid, values: 1x250}
       - {series: decant_stray_cordons, values: 1x250}
       - {series: 'decant_certificate_expiry_timestamp_seconds{instance="a"}', values: 86400x250}
@@ -76,12 +80,14 @@ tests:
         eval_time: 245m
         exp_samples:
           - {labels: '{alertname="DecantBreakerOpen", infra="b"}', value: 1}
+          - {labels: '{alertname="DecantCallsFailing"}', value: 1}
           - {labels: '{alertname="DecantCertificateExpiring"}', value: 1}
           - {labels: '{alertname="DecantEvacuationNeedsOperator", infra="a", reason="Quorum"}', value: 1}
           - {labels: '{alertname="DecantEvacuationWaitsWithoutLimit", infra="a", reason="Observing"}', value: 1}
           - {labels: '{alertname="DecantGuestActuatorAway"}', value: 1}
           - {labels: '{alertname="DecantInfraActuatorAway"}', value: 1}
           - {labels: '{alertname="DecantInfraPaused", infra="a"}', value: 1}
+          - {labels: '{alertname="DecantMaintenanceBlocked", infra="a"}', value: 1}
           - {labels: '{alertname="DecantPolicyInvalid"}', value: 1}
           - {labels: '{alertname="DecantStoreFailing"}', value: 1}
           - {labels: '{alertname="DecantStrayCordons"}', value: 1}

@@ -166,6 +166,14 @@ fn one_trace_spans_the_three_programs() {
                 .iter()
                 .filter(|span| spans.iter().all(|other| other.id != span.parent));
             ensure!(roots.count() == 1, "{spans:#?}");
+            let failed = |name| {
+                spans
+                    .iter()
+                    .any(|it| it.name == name && !it.error.is_empty())
+            };
+            ensure!(!failed("Restarting"), "{spans:#?}");
+            ensure!(failed("Migrating") || failed("Submitted"), "{spans:#?}");
+            ensure!(spans.iter().all(|span| span.nanoseconds > 0), "{spans:#?}");
             Ok(())
         })
         .await

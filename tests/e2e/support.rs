@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use decant_tests::{
-    Object, Scenario,
+    Cluster, Object, Scenario, eventually, kind,
     kubevirt::{Boot, Migration, Vm},
 };
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub const NONE: [&str; 0] = [];
 
@@ -56,4 +56,90 @@ pub fn assert_drained_first(s: &Scenario, vm: &str) {
         matches!(&deletions[..], [d] if d.cordoned && d.pods.is_empty() && d.by.contains("infra")),
         "{deletions:?}"
     );
+}
+
+/// What [`refuse`] answers.
+pub const REFUSAL: &str = "not today";
+
+/// Has admission refuse an operation on a resource whenever the CEL expression `when` holds, until
+/// [`admit`] is called with the same `name`.
+pub async fn refuse(
+    cluster: &Cluster,
+    name: &str,
+    (operation, resource): (&str, &str),
+    when: &str,
+) -> Result<()> {
+    let rule = |operation, resource| json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": [operation], "resources": [resource]});
+    let refused = format!(
+        "request.resource.resource == 'podtemplates' ? object.metadata.name == '{name}' : {when}"
+    );
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule(operation, resource), rule("CREATE", "podtemplates")]},
+        "validations": [{"expression": format!("!({refused})"), "message": REFUSAL}],
+    });
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    for (kind, spec) in [
+        (kind::ADMISSION_POLICY, policy),
+        (kind::ADMISSION_POLICY_BINDING, binding),
+    ] {
+        cluster
+            .create(kind, "", json!({"metadata": {"name": name}, "spec": spec}))
+            .await?;
+    }
+    let pod = json!({"spec": {"containers": [{"name": "main", "image": "none"}]}});
+    let probe = json!({"metadata": {"name": name}, "template": pod});
+    eventually("the policy is in force", async || {
+        let answer = cluster
+            .call(
+                "POST",
+                "/api/v1/namespaces/default/podtemplates?dryRun=All",
+                &probe,
+            )
+            .await;
+        ensure!(
+            answer
+                .as_ref()
+                .is_err_and(|error| format!("{error:#}").contains(REFUSAL)),
+            "{answer:?}"
+        );
+        Ok(())
+    })
+    .await
+}
+
+pub async fn admit(cluster: &Cluster, name: &str) -> Result<()> {
+    cluster
+        .delete(kind::ADMISSION_POLICY_BINDING, "", name)
+        .await
+}
+
+/// Waits until what `decant` prints has each of `parts`, however it is wrapped.
+pub async fn comes_to_show(s: &Scenario, args: &[&str], parts: &[&str]) -> Result<String> {
+    eventually(&format!("decant {args:?} shows {parts:?}"), async || {
+        let output = s.decant(args).await?;
+        let code = output.code.unwrap_or_default();
+        crate::cli::shows(output, code, parts)
+    })
+    .await
+}
+
+/// Waits for an Event of that reason about that object, and returns its message.
+pub async fn event(cluster: &Cluster, namespace: &str, name: &str, reason: &str) -> Result<String> {
+    let query = format!("fieldSelector=involvedObject.name={name},reason={reason}");
+    eventually(&format!("{name} has the Event {reason}"), async || {
+        let events = cluster.select(kind::EVENT, namespace, &query).await?;
+        ensure!(events.len() == 1, "{events:?}");
+        Ok(events[0].text("/message").to_owned())
+    })
+    .await
+}
+
+/// Waits until the decider exports that line.
+pub async fn exports(s: &Scenario, sample: &str) -> Result<()> {
+    eventually(sample, async || {
+        let (_, exported) = s.decider.get("/metrics").await?;
+        ensure!(exported.lines().any(|line| line == sample), "{exported}");
+        Ok(())
+    })
+    .await
 }

@@ -96,6 +96,69 @@ fn a_freeze_delays_restarts_but_not_migrations_and_shows_the_earliest_start() {
 }
 
 #[test]
+fn a_tenants_ready_skips_notice_hold_and_freeze_once_and_never_the_budget() {
+    run(async {
+        const READY: &str = "decant.dev/ready";
+        let freeze = json!({"from": "2020-01-01", "to": "2099-12-31", "reason": "sale"});
+        let policy = json!({"notice": "1h", "maxUnavailable": 1, "freezes": [freeze]});
+        let s = Scenario::setup().policy(policy).start().await?;
+        s.add([slow_to_return(&s, "a"), s.vm("b").not_migratable()])
+            .await?;
+        let set = async |node, value: &str| {
+            let patch = json!({"metadata": {"annotations": {READY: value}}});
+            s.guest().patch(kind::NODE, "", node, patch).await
+        };
+        s.guest().set_hold("a", true).await?;
+        set("b", "false").await?;
+        s.mark_host(0).await?;
+        s.reaches("a", "Waiting/Notice").await?;
+        comes_to_show(
+            &s,
+            &["explain", "a"],
+            &["Also ahead: a freeze (sale)", "Not before: 2"],
+        )
+        .await?;
+        comes_to_show(
+            &s,
+            &["status", &s.hosts[0]],
+            &["not for", "also ahead: Schedule"],
+        )
+        .await?;
+
+        set("a", "true").await?;
+        s.reaches("a", "Restarting/AwaitingNode").await?;
+        let node = s.guest().get(kind::NODE, "", "a").await?;
+        assert_eq!(node["metadata"]["annotations"].get(READY), None);
+        s.rests_in("b", "Waiting/Notice").await?;
+        set("b", "").await?;
+        s.rests_in("b", "Waiting/Budget").await?;
+        s.guest().set_hold("a", false).await?;
+        let_boot(&s, "a");
+        s.reaches("b", "Restarted/Recovered").await?;
+
+        s.infra.set_cordon(&s.hosts[0], false).await?;
+        s.evict("a").await?;
+        s.wait_count("a", 2).await?;
+        s.rests_in("a", "Waiting/Notice").await.map(drop)
+    });
+}
+
+#[test]
+fn a_live_migration_leaves_an_event_on_the_node_that_names_no_host() {
+    run(async {
+        let s = Scenario::setup().start().await?;
+        s.add([s.vm("a")]).await?;
+        s.mark_host(0).await?;
+        let message = event(s.guest(), "default", "a", "LiveMigrated").await?;
+        assert!(
+            s.hosts.iter().all(|host| !message.contains(host)),
+            "{message}"
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_policy_with_an_unknown_time_zone_is_marked_invalid_and_restarts_nothing() {
     run(async {
         let schedule = json!({"start": "00:00", "end": "24:00", "timeZone": "Europe/Atlantis"});

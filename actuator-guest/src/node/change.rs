@@ -6,7 +6,7 @@ use decant_runtime::text;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{CONDITION, EXCLUDED, EXCLUDED_BY_US, MARK, NOTICE, Node, mark::Mark};
+use super::{CONDITION, EXCLUDED, EXCLUDED_BY_US, MARK, NOTICE, Node, READY, mark::Mark};
 
 /// One write to a Node.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,17 +17,30 @@ pub enum Change {
     Release,
     /// Give the node back to its load balancers: the tenant has made our cordon their own.
     Include,
+    /// Remove the tenant's `decant.dev/ready` from a node that is cordoned already.
+    ClearReady,
     Announce(String),
     Retract,
 }
 
 impl Change {
+    pub const NAMES: [&str; 7] = [
+        "cordon",
+        "adopt",
+        "uncordon",
+        "include",
+        "clear-ready",
+        "announce",
+        "retract",
+    ];
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cordon(_) => "cordon",
             Self::Mark(_) => "adopt",
             Self::Release => "uncordon",
             Self::Include => "include",
+            Self::ClearReady => "clear-ready",
             Self::Announce(_) => "announce",
             Self::Retract => "retract",
         }
@@ -42,7 +55,14 @@ impl Node {
     /// The next write that the command needs, if any.
     pub fn change(&self, command: &NodeCommand) -> Option<Change> {
         self.cordon_change(command)
+            .or_else(|| self.uses_up_ready(command).then_some(Change::ClearReady))
             .or_else(|| self.notice_change(command))
+    }
+
+    /// Left in place, `decant.dev/ready` would also waive the notice of every later restart.
+    fn uses_up_ready(&self, command: &NodeCommand) -> bool {
+        self.seen.restart_allowed
+            && matches!(command.intent(), NodeIntent::Drain | NodeIntent::Cordon)
     }
 
     fn excluded_by_us(&self) -> bool {
@@ -92,6 +112,7 @@ impl Node {
                     patch["metadata"]["labels"][EXCLUDED] = EXCLUDED_BY_US.into();
                 }
             }
+            Change::ClearReady => patch["metadata"]["annotations"][READY] = Value::Null,
             Change::Release => {
                 patch["metadata"]["annotations"][MARK] = Value::Null;
                 patch["spec"]["unschedulable"] = Value::Null;
@@ -117,6 +138,9 @@ impl Node {
                 patch["metadata"]["annotations"][NOTICE] = Value::Null;
                 patch["status"]["conditions"] = json!([{"type": CONDITION, "$patch": "delete"}]);
             }
+        }
+        if self.seen.restart_allowed && matches!(change, Change::Cordon(_)) {
+            patch["metadata"]["annotations"][READY] = Value::Null;
         }
         patch
     }
@@ -254,5 +278,36 @@ mod tests {
         assert_eq!(written["metadata"]["resourceVersion"], "7");
         written["status"] = patch(before.notice_change(&command))["status"].take();
         assert_eq!(node(written).change(&command), None);
+    }
+
+    #[test]
+    fn a_drain_uses_up_the_tenants_ready_whoever_cordoned_the_node() {
+        let ready = |value: &str, cordoned: bool| {
+            node(
+                json!({"metadata": {"annotations": {READY: value}}, "spec": {"unschedulable": cordoned}}),
+            )
+        };
+        let clears = |node: &Node, intent| {
+            node.change(&command(intent)).is_some_and(|change| {
+                let patch = node.patch(&change, true, Timestamp::UNIX_EPOCH);
+                patch["metadata"]["annotations"].get(READY) == Some(&Value::Null)
+            })
+        };
+        for cordoned in [false, true] {
+            for (value, counts) in [
+                ("", true),
+                ("true", true),
+                ("false", false),
+                ("False", false),
+            ] {
+                let node = ready(value, cordoned);
+                assert_eq!(node.seen.restart_allowed, counts, "{value}");
+                assert_eq!([Drain, Cordon].map(|it| clears(&node, it)), [counts; 2]);
+                assert_eq!(
+                    [Announce, Adopt, Release].map(|it| clears(&node, it)),
+                    [false; 3]
+                );
+            }
+        }
     }
 }

@@ -21,6 +21,8 @@ const MARK: &str = "decant.dev/cordon";
 /// The annotation that says whose the condition is.
 const NOTICE: &str = "decant.dev/notice";
 const HOLD: &str = "decant.dev/hold";
+/// The annotation by which a tenant lets the next restart begin now.
+const READY: &str = "decant.dev/ready";
 const CONDITION: &str = "DecantRestartPending";
 /// Cloud providers go by this label's presence, so its value is free to say that we set it.
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -58,6 +60,22 @@ impl Node {
         self.us = us.clone();
         self.seen.cordon = self.our_mark().map(|mark| mark.cordon.clone());
         self.seen.announced = self.notice.as_ref().is_some_and(|(_, by)| us.owns(by));
+        self
+    }
+
+    /// Keeps the earlier words on its trouble while only their numbers change. A kubelet rewrites
+    /// "PLEG was last seen active 3m5s ago" every ten seconds, and each update costs a stored write.
+    pub fn following(mut self, earlier: Option<&Self>) -> Self {
+        let words = |it: &Self| {
+            it.seen
+                .trouble
+                .replace(|c: char| c.is_ascii_digit() || c == '.', "")
+        };
+        if let Some(earlier) = earlier
+            && words(earlier) == words(&self)
+        {
+            self.seen.trouble.clone_from(&earlier.seen.trouble);
+        }
         self
     }
 
@@ -130,7 +148,12 @@ impl From<Wire> for Node {
                 .map(|value| field(value))
                 .unwrap_or_default()
         };
-        let ready = Condition::find(&status.conditions, "Ready").map(|ready| ready.status.as_str());
+        let ready = Condition::find(&status.conditions, "Ready");
+        let trouble = match ready {
+            Some(ready) if ready.status != "True" => text::line(&ready.message),
+            _ => String::new(),
+        };
+        let ready = ready.map(|ready| ready.status.as_str());
         let notice = Condition::find(&status.conditions, CONDITION).map(|condition| {
             let signer = annotations.get(NOTICE).map(|json| Signer::read(json));
             (text::line(&condition.message), signer.unwrap_or_default())
@@ -145,8 +168,10 @@ impl From<Wire> for Node {
             .map(|volume| volume.name);
         Self {
             seen: v1::Node {
-                restart_allowed: false,
-                trouble: String::new(),
+                restart_allowed: annotations
+                    .get(READY)
+                    .is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
+                trouble,
                 name: metadata.name.clone(),
                 provider_id: field(&spec.provider_id),
                 instance_id: label("node.kubernetes.io/instance-id"),
@@ -179,5 +204,31 @@ impl From<Wire> for Node {
             uid: metadata.uid,
             version: metadata.resource_version,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_nodes_trouble_changes_with_its_words_and_not_with_its_numbers() {
+        let node = |status, message| {
+            let ready = json!({"type": "Ready", "status": status, "message": message});
+            Node::deserialize(json!({"status": {"conditions": [ready]}})).unwrap()
+        };
+        let first = node("False", "PLEG was last seen active 3m5.1s ago");
+        let next = |status, message| node(status, message).following(Some(&first)).seen.trouble;
+        assert_eq!(
+            next("False", "PLEG was last seen active 3m15s ago"),
+            first.seen.trouble
+        );
+        assert_eq!(
+            next("False", "cni plugin not initialized"),
+            "cni plugin not initialized"
+        );
+        assert_eq!(next("True", "kubelet is posting ready status"), "");
     }
 }

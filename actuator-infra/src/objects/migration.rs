@@ -67,18 +67,19 @@ impl Migration {
             Some(_) => MigrationState::Started,
             None => MigrationState::Pending,
         });
-        let message = match reached {
+        let message = match (reached, target.and_then(Pod::trouble)) {
+            (None, Some(trouble)) => format!("its target pod does not start: {trouble}"),
             // KubeVirt copies the reason to the VMIM one write after the phase.
-            Some(vmi) if self.failure.is_empty() && state == MigrationState::Failed => {
-                &vmi.migration_failure
+            (Some(vmi), _) if self.failure.is_empty() && state == MigrationState::Failed => {
+                vmi.migration_failure.clone()
             }
-            _ => &self.failure,
+            _ => self.failure.clone(),
         };
         v1::Migration {
             name: name.to_owned(),
             state: state.into(),
             withdrawn: self.withdrawn,
-            message: message.clone(),
+            message,
             end_time: self.end.map(decant_proto::timestamp),
             held_up: self.held_up.clone().unwrap_or_default(),
             // With hotplugged volumes it is still Pending when it has one.

@@ -13,6 +13,7 @@ mod pod;
 mod quantity;
 mod resources;
 mod storage;
+mod trouble;
 mod vm;
 mod vmi;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use decant_runtime::{k8s::Key, text};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Condition, Labels, Resources, Symbol, vm::ClaimSource};
+use super::{Condition, Labels, Resources, Symbol, trouble::ContainerState, vm::ClaimSource};
 use crate::preflight::Placement;
 
 /// KubeVirt's label with the UID of a launcher pod's VMI.
@@ -53,6 +53,15 @@ pub struct Launcher {
     pub has_resource_claims: bool,
     /// Kube-OVN has tied its address to the VM's name.
     pub keeps_address: bool,
+    /// Why one of its containers does not start.
+    trouble: Option<Box<str>>,
+}
+
+impl Pod {
+    /// Why it does not start, if it is a launcher.
+    pub fn trouble(&self) -> Option<&str> {
+        self.launcher.as_ref()?.trouble.as_deref()
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -105,6 +114,8 @@ struct Container {
     resources: Requirements,
     allocated_resources: Resources,
     restart_policy: String,
+    image: String,
+    state: ContainerState,
 }
 
 #[derive(Default, Deserialize)]
@@ -194,6 +205,9 @@ impl From<Object> for Pod {
                 claims: claims.map(|claim| claim.claim_name).collect(),
                 has_resource_claims: !spec.resource_claims.is_empty(),
                 keeps_address: metadata.annotations.kube_ovn_vm.is_some(),
+                trouble: (status.init_container_statuses.iter())
+                    .chain(&status.container_statuses)
+                    .find_map(|it| it.state.trouble(&it.image)),
             });
         let mut placement = spec.placement;
         placement

@@ -6,7 +6,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     Bytes, Condition, Identity, Meta, Named, Resources, Vmi, domain::Domain,
-    storage::DataVolumeSpec,
+    storage::DataVolumeSpec, trouble,
 };
 use crate::preflight::Placement;
 
@@ -30,6 +30,8 @@ pub struct Vm {
     pub host_disk: Option<String>,
     /// Why KubeVirt would not start it, as far as the VM itself shows.
     pub cannot_start: Option<String>,
+    /// What its status says of why it is not up.
+    pub trouble: Option<Box<str>>,
     /// Its template has changed in a way that reaches only the next VMI.
     pub restart_required: bool,
     pub size: Resources,
@@ -196,6 +198,7 @@ struct Status {
     state_change_requests: Vec<Request>,
     conditions: Vec<Condition>,
     restore_in_progress: Option<String>,
+    printable_status: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -347,6 +350,8 @@ impl From<Object> for Vm {
                 .find(|it| it.is_on_its_host())
                 .map(|it| it.name.clone()),
             cannot_start: status.cannot_start().or(paused),
+            trouble: trouble::of_conditions(&status.conditions)
+                .or_else(|| trouble::of_printable_status(&status.printable_status)),
             restart_required: Condition::find(&status.conditions, "RestartRequired", "True")
                 .is_some(),
             size: template.domain.size(),

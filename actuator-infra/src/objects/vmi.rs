@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::{
     Condition, Identity, Pod, Resources, Symbol,
     domain::{Domain, Memory},
+    trouble,
     vm::Volume,
 };
 
@@ -42,6 +43,8 @@ pub struct Vmi {
     /// KubeVirt says so from 1.7 on.
     pub marked_at: Option<Timestamp>,
     pub changing_volumes: bool,
+    /// What its conditions say of why it is not up.
+    pub trouble: Option<Box<str>>,
     pub firmware_uuid: String,
     pub size: Resources,
 }
@@ -263,6 +266,7 @@ impl From<Object> for Vmi {
             marked_at: holds("EvictionRequested")
                 .and_then(|it| it.last_transition_time.as_ref()?.parse().ok()),
             changing_volumes: holds("VolumesChange").is_some(),
+            trouble: trouble::of_conditions(&status.conditions),
             firmware_uuid: spec.domain.firmware_uuid(),
             size: spec.domain.size(),
             resource_version: metadata.resource_version,

@@ -156,6 +156,23 @@ impl Entry {
         preflight::check(&subject, hosts, storage)
     }
 
+    /// Why it is not up, from the object that is closest to the cause.
+    fn trouble(&self) -> Option<String> {
+        let vmi = self.vmi.as_deref();
+        if vmi.is_some_and(|vmi| vmi.state.ready) {
+            return None;
+        }
+        if let Some(words) = vmi.and_then(|vmi| vmi.pod(&self.pods)?.trouble()) {
+            return Some(format!("its pod does not start: {words}"));
+        }
+        let of_vmi = vmi.and_then(|vmi| vmi.trouble.as_deref());
+        Some(
+            of_vmi
+                .or_else(|| self.vm.as_ref()?.trouble.as_deref())?
+                .to_owned(),
+        )
+    }
+
     /// What the decider is told; `None` when neither the VM nor the VMI exists.
     pub fn describe(&self, key: &Key, kubevirt: Option<&KubeVirt>) -> Option<v1::Vm> {
         let external_by_default = kubevirt.is_some_and(KubeVirt::external_by_default);
@@ -174,6 +191,7 @@ impl Entry {
             hostname: identity.hostname(key),
             capk_machine: identity.capk_machine.clone(),
             owner: owner.into(),
+            trouble: self.trouble().unwrap_or_default(),
             deleted: owner == v1::Owner::Stopping && self.vm.as_ref().is_none_or(|vm| vm.deleting),
             vmi: vmi.map(|vmi| vmi.describe(&self.pods, timeout)),
             migrations: self

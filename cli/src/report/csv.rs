@@ -48,6 +48,8 @@ pub fn row(e: &Evacuation, now: Timestamp) -> Vec<(&'static str, Value)> {
         ),
         ("policies", json!(words::list(&e.policies))),
         ("orders", json!(words::list(orders))),
+        ("maintenance", json!(e.maintenance)),
+        ("overridden", json!(words::list(&e.overridden))),
     ]
 }
 

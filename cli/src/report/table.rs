@@ -110,6 +110,9 @@ fn evacuations(report: &Report, screen: &Screen) -> Vec<Line> {
 fn why(e: &Evacuation) -> Vec<Line> {
     let cause = e.fallback.iter().map(|it| Line::from(&it.message));
     let mut lines: Vec<_> = cause.collect();
+    if !e.maintenance.is_empty() {
+        lines.push(format!("maintenance {}", e.maintenance).into());
+    }
     if !matches!(
         e.phase(),
         Phase::Migrated | Phase::Restarted | Phase::Replaced

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
-use decant_core::{HostId, record::Record};
+use decant_core::{Core, HostId, command::Target, maintenance::HostPhase, record::Record};
 use decant_proto::v1::{AgentKind, AgentState};
 use jiff::Timestamp;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
@@ -40,6 +40,15 @@ const GAUGES: &[(&str, &str)] = &[
     (
         "host_empty_since_timestamp_seconds",
         "Since when the longest-idle host has been cordoned and without VMs; 0 if none is",
+    ),
+    (
+        "maintenance_hosts",
+        "Hosts of the maintenances that are not complete",
+    ),
+    ("maintenances_blocked", "Maintenances that need a person"),
+    (
+        "commands_failing",
+        "Commands whose calls are refused or keep failing",
     ),
     ("policies_invalid", "Policies that cannot be read"),
     (
@@ -159,7 +168,50 @@ fn count(
             .count(),
     );
     add("stray_cordons", Labels::new(), core.stray_cordons().count());
+    for target in ["vm", "node", "machine", "host"] {
+        add("commands_failing", labels([("target", &target)]), 0);
+    }
+    for call in core.failing_calls() {
+        let target = match call.target {
+            Target::Vm(_) => "vm",
+            Target::Node(..) => "node",
+            Target::Machine(_) => "machine",
+            Target::Host(_) => "host",
+        };
+        add("commands_failing", labels([("target", &target)]), 1);
+    }
+    count_maintenances(core, add);
     samples
+}
+
+fn count_maintenances(core: &Core, mut add: impl FnMut(&'static str, Labels, usize)) {
+    use HostPhase::*;
+    for infra in core.infras() {
+        add("maintenances_blocked", labels([("infra", infra)]), 0);
+        for phase in [Pending, Evacuating, Empty, Recovering, Done] {
+            add(
+                "maintenance_hosts",
+                labels([("infra", infra), ("phase", &phase)]),
+                0,
+            );
+        }
+    }
+    for it in core.maintenances().filter(|it| !it.status.is_complete()) {
+        let named = it.status.infra.as_ref().or(it.spec.infra.as_ref());
+        let infra = named.unwrap_or(&core.settings().home_infra);
+        add(
+            "maintenances_blocked",
+            labels([("infra", infra)]),
+            it.is_blocked().into(),
+        );
+        for host in &it.status.hosts {
+            add(
+                "maintenance_hosts",
+                labels([("infra", infra), ("phase", &host.phase)]),
+                1,
+            );
+        }
+    }
 }
 
 impl fmt::Debug for Gauges {
@@ -203,7 +255,7 @@ impl Collector for Gauges {
 
 #[cfg(test)]
 mod tests {
-    use decant_core::{Core, Input, Settings, view::InfraUpdate};
+    use decant_core::{Input, Settings, view::InfraUpdate};
     use jiff::SignedDuration;
 
     use super::*;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use decant_core::{Input, maintenance::Maintenance};
-use decant_runtime::{k8s, text};
+use decant_runtime::k8s;
 
-use super::Leader;
+use super::{Leader, telemetry::maintenance as telemetry};
 
 /// The core writes again as soon as it hears of a failure.
 const RETRY_AFTER: std::time::Duration = std::time::Duration::from_secs(2);
@@ -36,29 +36,18 @@ impl Leader {
         for now in &all {
             let was = before.iter().find(|it| it.uid == now.uid);
             if was.is_none_or(|was| was.version != now.version) {
-                log(was.map(Arc::as_ref), now);
+                telemetry::log(was.map(Arc::as_ref), now);
+                if let Some(was) = was {
+                    telemetry::export(&self.core, was, now);
+                }
             }
+        }
+        for gone in before
+            .iter()
+            .filter(|was| all.iter().all(|it| it.uid != was.uid))
+        {
+            telemetry::export_cancelled(&self.core, gone, self.clock.now());
         }
         self.apply(Input::Maintenances(all));
-    }
-}
-
-fn log(was: Option<&Maintenance>, now: &Maintenance) {
-    let maintenance = &now.name;
-    if let Some(why) = &now.unreadable {
-        return tracing::warn!(%maintenance, why = text::line(why), "it is left alone, together with its hosts");
-    }
-    for host in &now.status.hosts {
-        let earlier = was.and_then(|it| it.status.host(&host.name));
-        let (name, phase, reason, message) = (&host.name, host.phase, &host.reason, &host.message);
-        match earlier.map(|it| (it.phase, it.alert)) {
-            Some((_, false)) if host.alert => {
-                tracing::warn!(%maintenance, host = %name, %phase, reason, "{message}")
-            }
-            Some((before, _)) if before != phase => {
-                tracing::info!(%maintenance, host = %name, %phase, reason, "{message}")
-            }
-            _ => {}
-        }
     }
 }

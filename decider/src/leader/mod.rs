@@ -5,10 +5,12 @@
 //! slow API server can hold up another.
 
 pub mod agents;
+mod dispatch;
 mod drains;
 mod gauges;
 mod maintenances;
 mod metrics;
+mod records;
 pub mod roster;
 mod runner;
 mod snapshot;
@@ -17,19 +19,10 @@ mod telemetry;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use decant_core::{
-    Core, EvacuationId, Input, Written,
-    command::{Action, Dispatch, Target},
-    maintenance::Maintenance,
-    record::Record,
+    Core, EvacuationId, Input, command::Target, maintenance::Maintenance, record::Record,
 };
-use decant_proto::v1::{
-    self as pb, link_response::Message, watch_evacuations_response::Event as Change,
-};
-use decant_runtime::{
-    backoff::Backoff,
-    k8s::{self, Event},
-    lease::Term,
-};
+use decant_proto::v1::{link_response::Message, watch_evacuations_response::Event as Change};
+use decant_runtime::{backoff::Backoff, lease::Term};
 use tokio::{
     sync::{broadcast, mpsc, oneshot, watch},
     task::JoinSet,
@@ -37,7 +30,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use self::{agents::Agents, metrics::Metrics, roster::Subject};
+use self::{agents::Agents, metrics::Metrics, roster::Subject, telemetry::maintenance::host_span};
 pub use self::{
     runner::{LeaderHandle, LeaderRunner},
     snapshot::{Snapshot, Workers},
@@ -46,11 +39,8 @@ use crate::{
     clock::Clock,
     providers::capk::{self, Capk},
     store::{
-        controls::Controls,
-        coverage,
-        evacuations::Evacuations,
-        maintenances::Maintenances,
-        object::{Object, Version},
+        controls::Controls, coverage, evacuations::Evacuations, maintenances::Maintenances,
+        object::Version,
     },
     wire::outbound,
 };
@@ -110,7 +100,7 @@ pub struct Leader {
     /// writes again or gives the record up.
     backoffs: BTreeMap<EvacuationId, Backoff>,
     metrics: Metrics,
-    events: Vec<(Subject, pb::VmEvent)>,
+    events: Vec<(Subject, Message)>,
     /// An input has been applied since the core was last reconciled.
     needs_reconcile: bool,
     /// Dropped with the term, and its tasks with it.
@@ -176,74 +166,6 @@ impl Leader {
         output.wake.map(|wake| self.clock.instant(wake))
     }
 
-    fn write(&mut self, record: Record, mut backoff: Backoff) {
-        let (id, store, term, mailbox) = (
-            record.id.clone(),
-            self.store.clone(),
-            self.term.clone(),
-            self.mailbox.clone(),
-        );
-        let (version, clock) = (self.versions.get(&id).cloned(), self.clock);
-        self.tasks.spawn(async move {
-            let result = store.write(record, version, clock, || term.still_leader()).await;
-            if let Err(error) = &result {
-                tracing::warn!(evacuation = %id, error = k8s::describe(error), "cannot store it; nothing new is commanded until that works");
-                backoff.wait().await;
-            }
-            let result = result.map_err(|_| backoff);
-            let _ = mailbox.send(|leader| leader.written(id, result)).await;
-        });
-    }
-
-    fn written(&mut self, id: EvacuationId, result: Result<(Written, Version), Backoff>) {
-        let written = match result {
-            Ok((written, version)) => {
-                self.note_version(&id, &version);
-                written
-            }
-            Err(backoff) => {
-                self.backoffs.insert(id.clone(), backoff);
-                Written::Failed
-            }
-        };
-        self.metrics.count_write(&written);
-        self.apply(Input::Written(id, written));
-    }
-
-    /// Returns whether `version` is later than the one known.
-    fn note_version(&mut self, id: &EvacuationId, version: &Version) -> bool {
-        let known = self.versions.entry(id.clone()).or_default();
-        let is_later = version.number > known.number;
-        if is_later {
-            known.clone_from(version);
-        }
-        is_later
-    }
-
-    fn store_changed(&mut self, event: Event<Object>) {
-        match event {
-            Event::Applied(_, object) if self.note_version(&object.id, &object.version) => {
-                let id = object.id.clone();
-                let input = match object.record(self.clock.now()) {
-                    Ok(record) => Input::Record(Box::new(record)),
-                    Err(_) => Input::RecordLost(id),
-                };
-                self.apply(input);
-            }
-            Event::Deleted(key) => {
-                let id = EvacuationId::from(key.name);
-                let known = self.versions.remove(&id).is_some();
-                self.apply(Input::RecordLost(id.clone()));
-                if self.core.record(&id).is_some() {
-                    tracing::warn!(evacuation = %id, "it was deleted while it still matters, and is written again; cancel or release it instead");
-                } else if known {
-                    self.publish(|_| Change::Removed(id.to_string()));
-                }
-            }
-            _ => {}
-        }
-    }
-
     fn machines_changed(&mut self, event: capk::Event) {
         match event {
             capk::Event::Partial(cause) => {
@@ -279,70 +201,17 @@ impl Leader {
         }
     }
 
-    fn remove(&mut self, id: EvacuationId) {
-        let Some(version) = self.versions.get(&id).filter(|it| !it.newer).cloned() else {
-            return;
-        };
-        let store = self.store.clone();
-        self.tasks.spawn(async move {
-            let mut backoff = Backoff::default();
-            while let Err(error) = store.delete(&id, &version).await {
-                tracing::warn!(evacuation = %id, error = k8s::describe(&error), "cannot remove the finished record");
-                backoff.wait().await;
-            }
-        });
-    }
-
-    fn dispatch(
-        &mut self,
-        Dispatch {
-            target,
-            generation,
-            command,
-        }: Dispatch,
-    ) {
-        let record = command
-            .as_ref()
-            .and_then(|command| self.core.record(command.evacuation.as_ref()?));
-        let traceparent = record.map(telemetry::traceparent).unwrap_or_default();
-        let (subject, key, vm) = match &target {
-            Target::Vm(id) => (Subject::Infra(id.infra.clone()), id.to_string(), Some(id)),
-            Target::Node(guest, node) => (Subject::Guest(guest.clone()), node.to_string(), None),
-            Target::Host(id) => (Subject::Infra(id.infra.clone()), id.name.to_string(), None),
-            Target::Machine(id) => {
-                let command = command.and_then(|command| match command.action {
-                    Action::Machine(command) => Some(command),
-                    _ => None,
-                });
-                return self
-                    .capk
-                    .command(id.clone(), generation, command, traceparent);
-            }
-        };
-        let mut command = pb::Command {
-            evacuation: record
-                .map(|record| record.id.to_string())
-                .unwrap_or_default(),
-            action: command.and_then(|command| outbound::action(command.action, vm, &key)),
-            key,
-            generation,
-            traceparent,
-        };
-        let drain = record.and_then(|record| self.complete_drain(&mut command, record));
-        self.note_drain(&subject, &command.key, drain);
-        self.send(&subject, Message::Command(command));
-    }
-
     /// Reports a stored change: in the log, the trace, the metrics, watches and Events.
     fn announce(&mut self, before: Option<&Record>, record: &Record) {
-        telemetry::log(before, record);
-        for span in telemetry::export_spans(before, record) {
+        telemetry::log::change(before, record);
+        let maintenance = record.status.maintenance.as_ref();
+        let host = maintenance.and_then(|name| host_span(&self.core, name, &record.spec.host));
+        for span in telemetry::spans::export(before, record, host) {
             self.metrics.observe_phase(span);
         }
         self.metrics.count_change(before, record);
-        let subject = Subject::Infra(record.spec.infra.clone());
         self.events
-            .extend(telemetry::events(before, record).map(|event| (subject.clone(), event)));
+            .extend(telemetry::events::of_change(&self.core, before, record));
         self.publish(|core| {
             Change::Evacuation(outbound::evacuation(core, record, self.clock.now()))
         });
@@ -356,7 +225,7 @@ impl Leader {
 
     fn emit(&mut self) {
         for (subject, event) in std::mem::take(&mut self.events) {
-            self.send(&subject, Message::Event(event));
+            self.send(&subject, event);
         }
         let guests = self.core.all_guests();
         self.coverage

@@ -13,7 +13,7 @@ mod session;
 use std::time::Duration;
 
 use decant_proto::v1::{
-    Command, Hello, LinkRequest, LinkResponse, LinkState, Question, VmEvent,
+    Command, Hello, LinkRequest, LinkResponse, LinkState, NodeEvent, Question, VmEvent,
     agent_service_client::AgentServiceClient, link_response,
 };
 pub use decant_proto::v1::{hello::Subject, link_request::Message};
@@ -48,6 +48,7 @@ pub enum Event {
     Command(Command),
     Question(Question),
     VmEvent(VmEvent),
+    NodeEvent(NodeEvent),
     /// The session is over: drop every command. Comes once after each `Connected`.
     Disconnected,
 }
@@ -218,6 +219,7 @@ impl Driver {
             }
             Some(Message::Question(question)) => Event::Question(question),
             Some(Message::Event(event)) => Event::VmEvent(event),
+            Some(Message::NodeEvent(event)) => Event::NodeEvent(event),
             // From a later version of the protocol.
             None => return,
         };

@@ -17,7 +17,7 @@ use std::{
 use opentelemetry::{
     Context, KeyValue,
     trace::{
-        Span as _, SpanBuilder, SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId,
+        Link, Span as _, SpanBuilder, SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId,
         TraceState, TracerProvider,
     },
 };
@@ -143,6 +143,10 @@ impl SpanIds {
         (trace.len() == 32 && span.len() == 16 && ids.trace != 0 && ids.span != 0).then_some(ids)
     }
 
+    fn link(self) -> Link {
+        Link::with_context(self.context().span().span_context().clone())
+    }
+
     fn context(self) -> Context {
         Context::new().with_remote_span_context(SpanContext::new(
             self.trace.into(),
@@ -164,6 +168,8 @@ pub struct FinishedSpan {
     pub start: SystemTime,
     pub end: SystemTime,
     pub attributes: Vec<(&'static str, String)>,
+    /// Spans of other traces that belong with it.
+    pub links: Vec<SpanIds>,
     /// Why it failed, if it did.
     pub error: Option<String>,
 }
@@ -180,6 +186,7 @@ impl FinishedSpan {
         GIVEN.set(Some(self.ids));
         let mut span = SpanBuilder::from_name(self.name)
             .with_start_time(self.start)
+            .with_links(self.links.into_iter().map(SpanIds::link).collect())
             .with_attributes(
                 self.attributes
                     .into_iter()

@@ -1,10 +1,54 @@
 //! What is told afterwards: by `report`, the other views, the log, the metrics and kubectl.
 
 use anyhow::ensure;
-use decant_tests::{Object, Scenario, eventually, kind, run};
+use decant_tests::{Object, Scenario, cluster::kubelet::EXIT, eventually, kind, run};
 use serde_json::json;
 
 use super::{json, shows};
+use crate::support::{NONE, event, exports};
+
+#[test]
+fn a_forced_pod_stays_on_record_through_the_agents_restart_and_a_cancel() {
+    run(async {
+        let policy = json!({"timeouts": {"drain": "80s"}});
+        let mut s = Scenario::setup().policy(policy).start().await?;
+        s.add([s.vm("a").not_migratable()]).await?;
+        // With so long a grace period it is deleted halfway through the window.
+        let slow = json!({"metadata": {"annotations": {EXIT: "never"}}, "spec": {"terminationGracePeriodSeconds": 600}});
+        s.guest().add_pod("db", "a", slow).await?;
+        s.guest().add_pdb("db", 1).await?;
+        s.mark_host(0).await?;
+        s.wait_for("a", |e| e["status"]["drain"]["podsForced"] == 1)
+            .await?;
+        s.guest_agents[0].kill().await?;
+        s.guest_agents[0].restart().await?;
+        s.synced().await?;
+        s.rests_in("a", "Draining/Evicting").await?;
+        shows(
+            s.decant(&["status", &s.hosts[0]]).await?,
+            0,
+            &["1 pod deleted by force"],
+        )?;
+        shows(s.decant(&["cancel", "a"]).await?, 0, &[])?;
+        s.reaches("a", "Cancelled").await?;
+        assert_eq!(s.deleted(), NONE);
+
+        let named = "/db (PodDisruptionBudget db)";
+        shows(s.decant(&["explain", "a"]).await?, 0, &["Forced:", named])?;
+        shows(
+            s.decant(&["report", "--guest", &s.guest().name]).await?,
+            0,
+            &["Cancelled", named],
+        )?;
+        let message = event(&s.infra, &s.namespace, "a", "EvacuationDisruptedPods").await?;
+        assert!(message.ends_with("/db (db)"), "{message}");
+        exports(
+            &s,
+            r#"decant_pods_disrupted_total{infra="infra",how="forced"} 1"#,
+        )
+        .await
+    });
+}
 
 #[test]
 fn pods_forced_past_their_budget_show_everywhere() {
@@ -17,12 +61,7 @@ fn pods_forced_past_their_budget_show_everywhere() {
         let metric = async |count: u32| {
             let sample =
                 format!(r#"decant_pods_disrupted_total{{infra="infra",how="forced"}} {count}"#);
-            eventually(&sample, async || {
-                let (_, exported) = s.decider.get("/metrics").await?;
-                ensure!(exported.contains(&sample), "{exported}");
-                Ok(())
-            })
-            .await
+            exports(&s, &sample).await
         };
         metric(0).await?;
         s.mark_host(0).await?;

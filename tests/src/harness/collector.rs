@@ -33,6 +33,11 @@ pub struct Span {
     pub parent: String,
     /// Those that are strings.
     pub attributes: BTreeMap<String, String>,
+    /// The IDs of the spans that it links.
+    pub links: Vec<String>,
+    /// The message of its error status.
+    pub error: String,
+    pub nanoseconds: u64,
 }
 
 pub struct Collector {
@@ -90,13 +95,24 @@ impl TraceService for Spans {
             let mut resource = strings(batch.resource.unwrap_or_default().attributes);
             let service = resource.remove("service.name").unwrap_or_default();
             let spans = batch.scope_spans.into_iter().flat_map(|scope| scope.spans);
-            self.0.lock().unwrap().extend(spans.map(|span| Span {
-                service: service.clone(),
-                name: span.name,
-                trace: crate::hex(&span.trace_id),
-                id: crate::hex(&span.span_id),
-                parent: crate::hex(&span.parent_span_id),
-                attributes: strings(span.attributes),
+            self.0.lock().unwrap().extend(spans.map(|span| {
+                Span {
+                    service: service.clone(),
+                    name: span.name,
+                    trace: crate::hex(&span.trace_id),
+                    id: crate::hex(&span.span_id),
+                    parent: crate::hex(&span.parent_span_id),
+                    attributes: strings(span.attributes),
+                    links: span
+                        .links
+                        .iter()
+                        .map(|it| crate::hex(&it.span_id))
+                        .collect(),
+                    error: span.status.unwrap_or_default().message,
+                    nanoseconds: span
+                        .end_time_unix_nano
+                        .saturating_sub(span.start_time_unix_nano),
+                }
             }));
         }
         Ok(Response::new(ExportTraceServiceResponse::default()))

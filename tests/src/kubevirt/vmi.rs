@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Object,
+    cluster::refusal,
     cluster::{
         kubelet,
         object::{now, push, set_condition},
@@ -65,6 +66,37 @@ pub(super) fn pods(space: &Space, vmi: &Value) -> Vec<Arc<Value>> {
     pods
 }
 
+/// Tries for as long as admission refuses it, and says so on the VMI. `None` if that ends first.
+async fn create_pod(
+    space: &Space,
+    vmi: &Value,
+    pod: Value,
+    ending: impl Fn() -> bool,
+) -> Result<Option<Value>> {
+    let cluster = &space.pool.cluster;
+    loop {
+        let created = cluster
+            .create(kind::POD, &space.namespace, pod.clone())
+            .await;
+        let refused = created.as_ref().err().and_then(refusal);
+        let Some(status) = refused.filter(|it| matches!(it.code, 403 | 422)) else {
+            return created.map(Some);
+        };
+        let message = format!("failed to create virtual machine pod: {}", status.message);
+        let failed = json!({"status": "False", "reason": "FailedCreate", "message": message});
+        let say = |vmi: &mut Value| {
+            if vmi.condition("Synchronized").is_none() {
+                set_condition(vmi, "Synchronized", Some(failed.clone()));
+            }
+        };
+        space.edit(kind::VMI, vmi, say).await?;
+        tokio::time::sleep(crate::secs(1)).await;
+        if ending() {
+            return Ok(None);
+        }
+    }
+}
+
 pub(super) async fn run(space: Arc<Space>, vmi: Arc<Value>) -> Result<()> {
     let (pool, cluster) = (&space.pool, &space.pool.cluster);
     let ending = || {
@@ -84,9 +116,12 @@ pub(super) async fn run(space: Arc<Space>, vmi: Arc<Value>) -> Result<()> {
     if first {
         pod["spec"]["nodeName"] = json!(pool.hosts.get(pool.knobs(vmi.name(), |vm| vm.host)));
     }
-    let pod = cluster.create(kind::POD, &space.namespace, pod).await?;
+    let Some(pod) = create_pod(&space, &vmi, pod, ending).await? else {
+        return Ok(());
+    };
     space
         .edit(kind::VMI, &vmi, |vmi| {
+            set_condition(vmi, "Synchronized", None);
             set_phase(vmi, "Scheduling");
             if !vmi.terminating()
                 && !vmi

@@ -24,6 +24,10 @@ impl Outbox {
         self.issued.get(target)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&Target, &Issued)> {
+        self.issued.iter()
+    }
+
     pub fn set(&mut self, target: Target, command: Option<Command>) {
         if self.get(&target).map(|issued| &issued.command) == command.as_ref() {
             return;

@@ -121,7 +121,7 @@ fn options(record: &Record) -> Vec<String> {
             spec.host
         )),
         Reason::NoRoom => {
-            Some("Make room: uncordon or add a host, or move or stop other workloads.".to_owned())
+            Some("Make room: uncordon or add a host, or move or stop workloads that are no guest's nodes.".to_owned())
         }
         Reason::NoSuccessor => Some("Mend what keeps new Machines from starting. Then cancel this, and drain the host again.".to_owned()),
         Reason::CannotStart => {
@@ -132,7 +132,7 @@ fn options(record: &Record) -> Vec<String> {
             spec.guest
         )),
         Reason::MigrationHeldUp => Some(format!(
-            "Make room for the target pod in the quota of namespace {}, or let the backup end.",
+            "Mend what holds it up: make room in the quota of namespace {}, let the backup end, or look at the target pod there.",
             spec.vmi.namespace
         )),
         Reason::DisksMissing => Some("Restore the disk or its source image.".to_owned()),
@@ -154,10 +154,10 @@ fn options(record: &Record) -> Vec<String> {
             "Ask the tenant to make room in the PodDisruptionBudget, or to move the pod."
                 .to_owned(),
         ),
-        Reason::AwaitingHost => Some(format!(
-            "When the host's maintenance is done: kubectl uncordon {}",
-            spec.host
-        )),
+        Reason::AwaitingHost => Some(match &status.maintenance {
+            Some(name) => format!("See what the host waits for: decant maintenance status {name}"),
+            None => format!("When the work on the host is done: kubectl uncordon {}", spec.host),
+        }),
         Reason::NewerRelease => {
             return vec![format!(
                 "Run the later release again, or give the record up: kubectl delete evacuation {id}"
@@ -207,8 +207,13 @@ fn options(record: &Record) -> Vec<String> {
     let undeleted = status.phase != Phase::Restarting
         || status.reason == Reason::DeleteRefused
         || status.delete_held;
-    let cancel =
-        undeleted.then(|| format!("Call it off: stop the host's drain, then decant cancel {id}"));
+    let cancel = undeleted.then(|| match &status.maintenance {
+        // The maintenance would evict the VM again.
+        Some(name) => {
+            format!("Call it off, with the whole maintenance: decant maintenance cancel {name}")
+        }
+        None => format!("Call it off: stop the host's drain, then decant cancel {id}"),
+    });
     remedy
         .into_iter()
         .chain(override_option(record))
@@ -246,12 +251,22 @@ pub(crate) fn override_option(Record { id, status, .. }: &Record) -> Option<Stri
             "Drain and restart it, whatever else of its guest is down",
             "",
         )),
-        (Phase::Draining, _) | (_, Reason::DeleteRefused) => Some(force("Delete the VMI now", "")),
-        _ if status.delete_held => Some(force("Delete the VMI now", "")),
+        _ if status.phase == Phase::Draining
+            || status.reason == Reason::DeleteRefused
+            || status.delete_held =>
+        {
+            Some(force(
+                "Delete the VMI now, whatever else of its guest is down",
+                "",
+            ))
+        }
         (Phase::Restarting, Reason::Deleting) => None,
         (Phase::Restarting, _) => Some(format!(
             "Stop waiting for the node and free its slot, after which another node of the guest may be taken down: decant release {id}"
         )),
-        _ => Some(force("Delete the VMI now, undrained", " --skip-drain")),
+        _ => Some(force(
+            "Delete the VMI now, undrained, whatever else of its guest is down",
+            " --skip-drain",
+        )),
     }
 }

@@ -172,6 +172,11 @@ impl Core {
                 );
             }
         }
+        for call in self.failing_calls() {
+            let message = format!("{} fails: {}", call.what, call.cause);
+            let fix = "mend what refuses the call, such as a webhook or a missing right";
+            find(Check::Agents, false, &call.subject(), &message, fix);
+        }
         for (guest, node) in self.stray_cordons() {
             let message =
                 format!("node {node} has a cordon of Decant's that no evacuation explains");

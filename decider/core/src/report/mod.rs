@@ -3,6 +3,7 @@
 pub mod advice;
 pub mod diagnose;
 mod dry_run;
+mod failing;
 pub mod inventory;
 mod outlook;
 pub mod pace;

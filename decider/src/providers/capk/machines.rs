@@ -153,7 +153,7 @@ impl Machines {
             created: machine.created,
             deleting: machine.deleting,
             joining: machine.joining,
-            trouble: None,
+            trouble: machine.trouble.clone(),
             skips_drain: machine.skips_drain,
             hooks: machine.hooks.clone(),
             detachable: machine.note(&self.mark, machine.created).is_some(),

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use decant_core::machine::CapkEviction;
-use decant_runtime::detached::{DEPLOYMENT_NAME, DETACHED, Detached, MachineSet, POOL_LABELS};
+use decant_runtime::{
+    detached::{DEPLOYMENT_NAME, DETACHED, Detached, MachineSet, POOL_LABELS},
+    text,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -29,6 +32,21 @@ pub const CAPK_EVICTION: [&str; 3] = [
     "capk.cluster.x-k8s.io/vmi-deletion-grace-time",
     "capk.cluster.x-k8s.io/migration-submitted",
     "capk.cluster.x-k8s.io/node-cordoned",
+];
+/// The conditions of either version that say why a deleted Machine is still there.
+const WHY_NOT_GONE: [(&str, &str); 4] = [
+    ("Deleting", "True"),
+    ("DrainingSucceeded", "False"),
+    ("VolumeDetachSucceeded", "False"),
+    ("InfrastructureReady", "False"),
+];
+/// Those that say why a Machine is not Ready, in the order in which it gets past them.
+const WHY_NOT_READY: [(&str, &str); 5] = [
+    ("BootstrapConfigReady", "False"),
+    ("BootstrapReady", "False"),
+    ("InfrastructureReady", "False"),
+    ("NodeHealthy", "False"),
+    ("Ready", "False"),
 ];
 
 /// A Machine of v1beta1 or v1beta2.
@@ -58,6 +76,8 @@ pub struct Machine {
     pub deleting: bool,
     /// It has had no Node yet.
     pub joining: bool,
+    /// What Cluster API says of why it is not Ready, or not gone.
+    pub trouble: Option<String>,
     /// The value of [`SKIP_REMEDIATION`].
     pub skip_remediation: Option<String>,
 }
@@ -130,6 +150,8 @@ struct Spec {
 struct Status {
     #[serde(rename = "nodeRef")]
     node_ref: Option<serde::de::IgnoredAny>,
+    #[serde(rename = "failureMessage")]
+    failure_message: Option<String>,
     conditions: Vec<Condition>,
     /// Where v1beta1 keeps the conditions of v1beta2.
     v1beta2: Option<Box<Status>>,
@@ -140,14 +162,35 @@ struct Status {
 struct Condition {
     r#type: String,
     status: String,
+    reason: String,
+    message: String,
 }
 
 impl Status {
+    fn stated(&self) -> impl Iterator<Item = &Condition> {
+        let newer = self.v1beta2.iter().flat_map(|status| &status.conditions);
+        self.conditions.iter().chain(newer)
+    }
+
+    fn trouble(&self, deleting: bool) -> Option<String> {
+        let telling: &[_] = match &self.failure_message {
+            _ if deleting => &WHY_NOT_GONE,
+            Some(failure) => return Some(text::line(failure)),
+            None => &WHY_NOT_READY,
+        };
+        let found = telling.iter().find_map(|(name, status)| {
+            self.stated()
+                .find(|it| it.r#type == *name && it.status == *status)
+        })?;
+        let words = [&found.message, &found.reason]
+            .into_iter()
+            .find(|it| !it.is_empty())?;
+        Some(text::line(&format!("{}: {words}", found.r#type)))
+    }
+
     /// Whether a condition is true wherever it is stated; `None` if it is stated nowhere.
     fn holds(&self, types: &[&str]) -> Option<bool> {
-        let newer = self.v1beta2.iter().flat_map(|status| &status.conditions);
-        let stated = self.conditions.iter().chain(newer);
-        stated
+        self.stated()
             .filter(|condition| types.contains(&condition.r#type.as_str()))
             .map(|condition| condition.status == "True")
             .reduce(|all, this| all && this)
@@ -257,6 +300,7 @@ impl From<Object> for Machine {
             created: metadata.creation_timestamp,
             deleting: metadata.deletion_timestamp.is_some(),
             joining: status.node_ref.is_none(),
+            trouble: status.trouble(metadata.deletion_timestamp.is_some()),
             skip_remediation: metadata.annotations.remove(SKIP_REMEDIATION),
             resource_version: metadata.resource_version,
             uid: metadata.uid,
@@ -389,5 +433,32 @@ mod tests {
         );
         object["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
         assert_eq!(Owner::deserialize(&object).unwrap().replicas, Some(0));
+    }
+
+    #[test]
+    fn a_machines_trouble_is_its_earliest_step_that_is_not_done() {
+        let trouble = |deleted: Option<&str>, status: Value| {
+            machine(json!({"metadata": {"deletionTimestamp": deleted}, "status": status})).trouble
+        };
+        let status = json!({
+            "conditions": [
+                {"type": "Ready", "status": "False", "message": "1 of 2 completed"},
+                {"type": "InfrastructureReady", "status": "False", "reason": "VMCreateFailed"},
+            ],
+            "v1beta2": {"conditions": [{"type": "Deleting", "status": "True", "message": "Drain not\ncompleted"}]},
+        });
+        assert_eq!(
+            trouble(None, status.clone()).unwrap(),
+            "InfrastructureReady: VMCreateFailed"
+        );
+        assert_eq!(
+            trouble(Some("2026-01-01T00:00:00Z"), status).unwrap(),
+            "Deleting: Drain not completed"
+        );
+        assert_eq!(
+            trouble(None, json!({"failureMessage": "no image"})).unwrap(),
+            "no image"
+        );
+        assert_eq!(trouble(None, conditions(&[("Ready", "True")])), None);
     }
 }

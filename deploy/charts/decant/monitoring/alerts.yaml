@@ -48,6 +48,20 @@ groups:
         annotations:
           summary: "{{ $value }} evacuations in {{ $labels.infra }} wait with no deadline: {{ $labels.reason }}."
           runbook_url: docs/operate.md#decantevacuationwaitswithoutlimit
+      - alert: DecantMaintenanceBlocked
+        expr: max by (infra) (decant_maintenances_blocked) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A maintenance in {{ $labels.infra }} cannot go on without a person."
+          runbook_url: docs/operate.md#decantmaintenanceblocked
+      - alert: DecantCallsFailing
+        expr: max by (target) (decant_commands_failing) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Decant's calls for {{ $value }} objects of kind {{ $labels.target }} keep failing."
+          runbook_url: docs/operate.md#decantcallsfailing
       - alert: DecantBreakerOpen
         expr: max by (infra) (decant_infra_breaker_open) > 0
         for: 1m

@@ -10,7 +10,7 @@ use crate::{
         desired::{self, Desired},
         record::{FallbackCause, Phase, Reason},
         state::{Facts, Migrating, Stage},
-        wait::Wait,
+        wait::{Wait, because},
         window::{self, Needs},
     },
     view::{Migration, MigrationState},
@@ -127,11 +127,13 @@ pub(super) fn past_window(
             "the VMI migrated, and has since come back",
         )
     } else if deadline.is_some() {
+        let words = migration.map(|it| it.held_up.as_ref().unwrap_or(&it.message));
+        let why = because(&words.filter(|it| !it.is_empty()));
         waiting::fall_back(
             facts,
             cx,
             cause,
-            format!("the migration {what} within its window"),
+            format!("the migration {what} within its window{why}"),
         )
     } else {
         let message = "the migration's stored deadline could not be read";

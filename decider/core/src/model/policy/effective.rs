@@ -20,7 +20,7 @@ pub struct Effective {
 pub struct Field {
     /// Such as `timeouts.drain`.
     pub path: String,
-    /// As it would be written in a policy.
+    /// As it would be written in a policy, unless no policy could say it.
     pub value: String,
     /// `None` for a default.
     pub policy: Option<String>,
@@ -49,6 +49,7 @@ impl Effective {
         let Rules {
             policies: names,
             invalid,
+            migration_window_is_set,
             ..
         } = Rules::resolve(policies, guest);
         let matching = matching(policies, guest).into_iter();
@@ -58,8 +59,12 @@ impl Effective {
                 .iter()
                 .filter_map(|(policy, fields)| Some((&policy.name, fields.get(&path)?)));
             let first = setters.next();
+            let mut value = as_written(first.map_or(&default, |(_, value)| value));
+            if path == "timeouts.migration" && !migration_window_is_set {
+                value += ", or KubeVirt's own timeout plus 1m if that is longer";
+            }
             Field {
-                value: as_written(first.map_or(&default, |(_, value)| value)),
+                value,
                 policy: first.map(|(name, _)| name.clone()),
                 overrides: setters.map(|(name, _)| name.clone()).collect(),
                 path,
@@ -130,5 +135,12 @@ mod tests {
         let all = by_path(json!(spec)).into_iter();
         let unset: Vec<_> = all.filter(|(_, it)| it.is_null()).collect();
         assert_eq!(unset, [("guests".to_owned(), Value::Null)]);
+    }
+
+    #[test]
+    fn the_default_migration_window_is_shown_as_the_least() {
+        let fields = Effective::of(&[], &"ns/a".parse().unwrap()).fields;
+        let window = fields.iter().find(|it| it.path == "timeouts.migration");
+        assert!(window.unwrap().value.starts_with("10m, or KubeVirt's"));
     }
 }
