@@ -209,7 +209,6 @@ impl Entry {
                 .unwrap_or_default()
                 .to_string(),
             names_guest: identity.names_guest(),
-            ..v1::Vm::default()
         })
     }
 }
