@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Demand, Pods, peers::Groups};
+use super::{
+    Demand, Pods,
+    peers::{Domains, Groups},
+};
 use crate::{
     objects::{Host, Pod, Resources, Symbol, Taint},
     preflight::Hosts,
@@ -42,6 +45,7 @@ pub struct Board {
     pub(super) index: Arc<HashMap<Symbol, usize>>,
     pub(super) pods: Pods,
     pub(super) groups: Groups,
+    pub(super) domains: Domains,
     /// What selectors, volumes, drains and taints say of each host, for each set of such rules.
     by_host_rules: HashMap<Symbol, Vec<Option<Unfit>>>,
     /// Which hosts have each set of requests free, until something is placed.
@@ -98,6 +102,7 @@ impl Board {
             places,
             pods,
             groups: Groups::default(),
+            domains: Domains::default(),
             by_host_rules: HashMap::new(),
             by_requests: HashMap::new(),
         };
@@ -113,6 +118,7 @@ impl Board {
             index: self.index.clone(),
             pods: self.pods.clone(),
             groups: Groups::default(),
+            domains: Domains::default(),
             by_host_rules: HashMap::new(),
             by_requests: HashMap::new(),
         };

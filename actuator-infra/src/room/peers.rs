@@ -72,6 +72,22 @@ impl Groups {
     }
 }
 
+/// For each topology key, the domain of each place, as the number of the first place in it.
+#[derive(Default)]
+pub struct Domains(HashMap<String, Vec<Option<usize>>>);
+
+impl Domains {
+    fn of(&mut self, places: &[Place], term: &PeerTerm) -> &[Option<usize>] {
+        self.0.entry(term.topology_key.clone()).or_insert_with(|| {
+            let mut first = HashMap::new();
+            let number = |(index, place): (usize, _)| {
+                Some(*first.entry(Place::domain(place, term)?).or_insert(index))
+            };
+            places.iter().enumerate().map(number).collect()
+        })
+    }
+}
+
 impl Place {
     /// The zone, rack or the like that a term puts it in.
     fn domain(&self, term: &PeerTerm) -> Option<&String> {
@@ -86,6 +102,7 @@ impl Board {
             index,
             pods,
             groups,
+            domains,
             ..
         } = self;
         let (places, rules) = (&*places, &demand.pod.shape.placement.peers);
@@ -93,13 +110,14 @@ impl Board {
             .iter()
             .map(|unfit| *unfit != Some(Unfit::Selector))
             .collect();
-        let mut require = |why: Unfit, allowed: &dyn Fn(&Place) -> bool| {
-            for (place, unfit) in places.iter().zip(&mut *unfit) {
-                if unfit.is_none() && !allowed(place) {
-                    *unfit = Some(why);
+        let require =
+            |unfit: &mut [Option<Unfit>], why: Unfit, allowed: &dyn Fn(&Place) -> bool| {
+                for (place, unfit) in places.iter().zip(unfit) {
+                    if unfit.is_none() && !allowed(place) {
+                        *unfit = Some(why);
+                    }
                 }
-            }
-        };
+            };
         let occupied = |term: &PeerTerm, counts: &Counts| -> HashSet<&String> {
             let hosts = counts.keys().filter_map(|host| index.get(host));
             hosts
@@ -121,7 +139,7 @@ impl Board {
                     .iter()
                     .all(|term| pods.matches(term, &demand.pod));
             for (term, domains) in rules.affinity.iter().zip(domains) {
-                require(Unfit::Affinity, &|place| {
+                require(unfit, Unfit::Affinity, &|place| {
                     place
                         .domain(term)
                         .is_some_and(|it| first || domains.contains(it))
@@ -129,10 +147,16 @@ impl Board {
             }
         }
         let mut avoid = |why, term: &PeerTerm, counts: &Counts| {
-            let domains = occupied(term, counts);
-            require(why, &|place| {
-                place.domain(term).is_none_or(|it| !domains.contains(it))
-            });
+            let domains = domains.of(places, term);
+            let mut taken = vec![false; domains.len()];
+            for domain in counts.keys().filter_map(|host| domains[*index.get(host)?]) {
+                taken[domain] = true;
+            }
+            for (domain, unfit) in domains.iter().zip(&mut *unfit) {
+                if domain.is_some_and(|it| taken[it]) {
+                    unfit.get_or_insert(why);
+                }
+            }
         };
         for term in &rules.anti_affinity {
             avoid(
@@ -141,10 +165,7 @@ impl Board {
                 groups.counts(pods, std::slice::from_ref(term), true),
             );
         }
-        for (term, counts) in pods
-            .repellers()
-            .filter(|(term, _)| pods.matches(term, &demand.pod))
-        {
+        for (term, counts) in pods.repellers(&demand.pod) {
             avoid(Unfit::Repelled, term, counts);
         }
         for spread in &rules.spread {
@@ -157,7 +178,7 @@ impl Board {
             };
             let own = i64::from(pods.matches(term, &demand.pod));
             let skew = |domain: &str| sums.get(domain).unwrap_or(&0) + own - least;
-            require(Unfit::Spread, &|place| {
+            require(unfit, Unfit::Spread, &|place| {
                 place
                     .domain(term)
                     .is_some_and(|it| skew(it) <= spread.max_skew)

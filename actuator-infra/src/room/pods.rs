@@ -17,8 +17,9 @@ pub struct Pods {
     bound: OrdMap<Key, Arc<Pod>>,
     unbound: OrdMap<Key, Arc<Pod>>,
     requested: OrdMap<Symbol, Arc<Resources>>,
-    /// Where the pods are that have each anti-affinity term.
-    repellers: OrdMap<PeerTerm, Arc<Counts>>,
+    /// Where the pods are that have each anti-affinity term, by the one namespace that the term is
+    /// about, or else under `None`.
+    repellers: OrdMap<Option<Symbol>, OrdMap<PeerTerm, Arc<Counts>>>,
 }
 
 pub fn count(counts: &mut Counts, host: Symbol, change: i64) {
@@ -63,10 +64,18 @@ impl Pods {
             self.requested.remove(&host);
         }
         for term in &pod.shape.placement.peers.anti_affinity {
-            let counts = Arc::make_mut(self.repellers.entry(term.clone()).or_default());
+            let scope = match (&term.namespaces[..], &term.namespace_selector) {
+                ([namespace], None) => Some(Symbol::of(namespace)),
+                _ => None,
+            };
+            let terms = self.repellers.entry(scope).or_default();
+            let counts = Arc::make_mut(terms.entry(term.clone()).or_default());
             count(counts, host, sign);
             if counts.is_empty() {
-                self.repellers.remove(term);
+                terms.remove(term);
+            }
+            if terms.is_empty() {
+                self.repellers.remove(&scope);
             }
         }
     }
@@ -102,8 +111,13 @@ impl Pods {
         pods
     }
 
-    pub fn repellers(&self) -> impl Iterator<Item = (&PeerTerm, &Arc<Counts>)> {
-        self.repellers.iter()
+    /// The anti-affinity terms of others that match a pod, and where those others are.
+    pub fn repellers(&self, pod: &Pod) -> impl Iterator<Item = (&PeerTerm, &Arc<Counts>)> {
+        let scopes = [Some(Symbol::of(&pod.key.namespace)), None].into_iter();
+        let terms = scopes
+            .filter_map(|scope| self.repellers.get(&scope))
+            .flatten();
+        terms.filter(move |(term, _)| self.matches(term, pod))
     }
 
     pub fn matches(&self, term: &PeerTerm, pod: &Pod) -> bool {
