@@ -18,6 +18,7 @@ mod election;
 mod environment;
 mod faults;
 mod fleet;
+mod hosts;
 mod identities;
 mod later;
 mod limits;

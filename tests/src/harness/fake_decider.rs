@@ -1,5 +1,5 @@
-//! Plays the decider for guest actuators, over real gRPC, so that a test can give exactly the
-//! commands that it means to and see every message.
+//! Plays the decider for actuators, over real gRPC, so that a test can give exactly the
+//! commands that it means to and see every message. An infra cluster's name serves as a guest's.
 
 use std::{collections::BTreeMap, net::SocketAddr, path::Path, time::Duration};
 
@@ -23,13 +23,13 @@ use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming, transport::server::TcpIncoming};
 
-use super::{Launch, Program};
-use crate::patience;
+use super::{INFRA, Launch, Program, chart::Shipped, install::sign_in};
+use crate::{kubevirt::Pool, patience};
 
 /// An agent that read its own clock would take every deadline for long past.
 const SKEW: SignedDuration = SignedDuration::from_hours(-24);
 
-/// What one guest's agent has said.
+/// What one agent has said.
 #[derive(Clone, Debug, Default)]
 pub struct Received {
     /// How many streams it has opened, and how many of those are open.
@@ -38,6 +38,7 @@ pub struct Received {
     pub synced: bool,
     pub partial: String,
     pub nodes: BTreeMap<String, Node>,
+    pub hosts: BTreeMap<String, Host>,
     pub updates: usize,
     pub reports: Vec<Report>,
     answers: Vec<Answer>,
@@ -58,6 +59,8 @@ impl FakeDecider {
     /// The trace, and the span in it, that every command belongs to.
     pub const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
     pub const SPAN: &str = "b7ad6b7169203331";
+
+    pub const INSTALLATION: &str = "fake";
 
     pub async fn start() -> Result<Self> {
         let (listener, guests) = (TcpListener::bind("127.0.0.1:0").await?, Guests::default());
@@ -80,6 +83,21 @@ impl FakeDecider {
                 .flag("--decider", self.addr.to_string())
                 .flag("--kubeconfig", kubeconfig),
         )
+    }
+
+    /// An infra actuator of `pool` that dials a fake at `via`, with the rights that its chart grants
+    /// under `values`. Its ServiceAccount is in the pool's namespace.
+    pub async fn infra_actuator(pool: &Pool, values: &str, via: SocketAddr) -> Result<Launch> {
+        let (program, namespace) = (Program::InfraActuator, &pool.namespace);
+        let shipped = Shipped::with_values("decant-infra", program, namespace, values).await?;
+        Ok(Launch::new(program, &["--plaintext".into()])?
+            .flag("--decider", via.to_string())
+            .flag("--infra", INFRA)
+            .flag("--watch-namespace", namespace)
+            .flag(
+                "--kubeconfig",
+                sign_in(&shipped, &pool.infra, namespace).await?,
+            ))
     }
 
     /// A drain window that begins now.
@@ -120,6 +138,15 @@ impl FakeDecider {
 
     /// Gives a command for a node, or withdraws it. It is sent again after each snapshot.
     pub fn command(&self, guest: &str, node: &str, command: Option<NodeCommand>) {
+        self.send(guest, node, command.map(command::Action::Node));
+    }
+
+    /// The same for a host.
+    pub fn command_host(&self, host: &str, command: Option<HostCommand>) {
+        self.send(INFRA, host, command.map(command::Action::Host));
+    }
+
+    fn send(&self, guest: &str, node: &str, action: Option<command::Action>) {
         self.guests.change(guest, |received| {
             let command = Command {
                 key: node.into(),
@@ -129,7 +156,7 @@ impl FakeDecider {
                     .map_or(1, |last| last.generation + 1),
                 evacuation: "evacuation".into(),
                 traceparent: format!("00-{}-{}-01", Self::TRACE, Self::SPAN),
-                action: command.map(command::Action::Node),
+                action,
             };
             received.send(Down::Command(command.clone()));
             received.commands.insert(node.into(), command);
@@ -159,13 +186,27 @@ impl FakeDecider {
 
     /// Asks what a drain of a node would meet. The agent has then seen every earlier command.
     pub async fn ask(&self, guest: &str, node: &str) -> Result<answer::Result> {
-        let (id, subject) = (
-            fastrand::u64(..),
-            Some(question::Subject::Drain(node.into())),
-        );
+        self.question(guest, question::Subject::Drain(node.into()), &[])
+            .await
+    }
+
+    /// The same for a host, while the hosts `leaving` are drained too.
+    pub async fn ask_host(&self, host: &str, leaving: &[String]) -> Result<answer::Result> {
+        self.question(INFRA, question::Subject::Survey(host.into()), leaving)
+            .await
+    }
+
+    async fn question(
+        &self,
+        guest: &str,
+        subject: question::Subject,
+        leaving: &[String],
+    ) -> Result<answer::Result> {
+        let id = fastrand::u64(..);
         let question = Down::Question(Question {
             id,
-            subject,
+            subject: Some(subject),
+            leaving: leaving.to_vec(),
             ..Question::default()
         });
         self.guests
@@ -195,6 +236,7 @@ impl Received {
                 self.synced = false;
                 self.partial = reason;
                 self.nodes.clear();
+                self.hosts.clear();
             }
             Up::Guest(update) => {
                 self.updates += 1;
@@ -215,7 +257,17 @@ impl Received {
             }
             Up::Report(report) => self.reports.push(report),
             Up::Answer(answer) => self.answers.push(answer),
-            Up::Hello(_) | Up::Infra(_) => panic!("a guest's agent sent {message:?}"),
+            Up::Infra(update) => {
+                self.hosts
+                    .retain(|name, _| !update.removed_hosts.contains(name));
+                self.hosts.extend(
+                    update
+                        .hosts
+                        .into_iter()
+                        .map(|host| (host.name.clone(), host)),
+                );
+            }
+            Up::Hello(_) => panic!("an agent sent a second {message:?}"),
         }
     }
 }
@@ -230,11 +282,11 @@ impl AgentService for Guests {
     ) -> Result<Response<Self::LinkStream>, Status> {
         let mut up = request.into_inner();
         let Some(Up::Hello(Hello {
-            subject: Some(hello::Subject::Guest(guest)),
+            subject: Some(hello::Subject::Guest(guest) | hello::Subject::Infra(guest)),
             ..
         })) = up.message().await?.and_then(|request| request.message)
         else {
-            return Err(Status::invalid_argument("expected a guest's Hello"));
+            return Err(Status::invalid_argument("expected a Hello"));
         };
         let (down, responses) = unbounded();
         self.change(&guest, |received| {
@@ -243,7 +295,7 @@ impl AgentService for Guests {
             received.synced = false;
             received.down = Some(down);
             received.send(Down::Welcome(Welcome {
-                installation: "fake".into(),
+                installation: FakeDecider::INSTALLATION.into(),
             }));
         });
         let guests = self.clone();

@@ -297,7 +297,11 @@ pub async fn in_guest_kubeconfig(guest: &Guest) -> Result<PathBuf> {
     sign_in(&shipped, guest, &guest.namespace).await
 }
 
-async fn sign_in(shipped: &Shipped, cluster: &Cluster, namespace: &str) -> Result<PathBuf> {
+pub(super) async fn sign_in(
+    shipped: &Shipped,
+    cluster: &Cluster,
+    namespace: &str,
+) -> Result<PathBuf> {
     cluster.add_namespace(namespace).await?;
     shipped.grant(cluster).await?;
     cluster.kubeconfig_for(namespace, shipped.account()?).await
