@@ -5,5 +5,6 @@
 
 mod hosts;
 mod install;
+mod patching;
 mod reboot;
 mod world;

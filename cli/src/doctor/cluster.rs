@@ -8,7 +8,10 @@ use decant_runtime::{
     revocation::{self, Revoked},
 };
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+};
 
 use super::{
     certificates,
@@ -104,12 +107,36 @@ pub async fn check(cluster: &Cluster) -> Result<Vec<Finding>, Finding> {
         .iter()
         .any(|it| component(it) == "decider" && is_ready(it));
     findings.extend(machines::check(client, namespace, leads).await);
-    let has_cluster_api = has_cluster_api(client).await;
+    let in_use = rights::InUse {
+        cluster_api: has_cluster_api(client).await,
+        maintenances: has_maintenance(client, &deployments).await,
+    };
     for deployment in &deployments {
         findings.extend(replicas(deployment, &pods, namespace));
-        findings.extend(rights::check(client, deployment, namespace, has_cluster_api).await);
+        findings.extend(rights::check(client, deployment, namespace, in_use).await);
     }
     Ok(findings)
+}
+
+/// Whether a HostMaintenance of the home infra cluster has yet to complete.
+async fn has_maintenance(client: &Client, deployments: &[Deployment]) -> bool {
+    let kind = GroupVersionKind::gvk("decant.dev", "v1alpha1", "HostMaintenance");
+    let api = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+    let listed = k8s::call(api.list(&ListParams::default())).await;
+    let pods = deployments
+        .iter()
+        .filter_map(|it| it.spec.as_ref()?.template.spec.as_ref());
+    let mut args = pods
+        .flat_map(|pod| &pod.containers)
+        .flat_map(|it| it.args.iter().flatten());
+    let home = args.find_map(|arg| arg.strip_prefix("--infra="));
+    listed.into_iter().flatten().any(|it| {
+        let conditions = it.data["status"]["conditions"].as_array();
+        let mut conditions = conditions.into_iter().flatten();
+        let infra = it.data["spec"]["infra"].as_str();
+        (infra.is_none() || infra == home)
+            && !conditions.any(|it| it["type"] == "Complete" && it["status"] == "True")
+    })
 }
 
 /// True too if that cannot be found out.

@@ -35,11 +35,18 @@ pub fn component(deployment: &Deployment) -> &str {
         .map_or("", String::as_str)
 }
 
+/// What a cluster has, on which it depends how much a missing right matters.
+#[derive(Clone, Copy)]
+pub struct InUse {
+    pub cluster_api: bool,
+    pub maintenances: bool,
+}
+
 pub async fn check(
     client: &Client,
     deployment: &Deployment,
     namespace: &str,
-    has_cluster_api: bool,
+    in_use: InUse,
 ) -> Vec<Finding> {
     let name = deployment.name_any();
     let fix = "Run doctor with the right to create SubjectAccessReviews.";
@@ -51,7 +58,7 @@ pub async fn check(
             fix,
         )]
     };
-    review(client, deployment, namespace, has_cluster_api)
+    review(client, deployment, namespace, in_use)
         .await
         .unwrap_or_else(unchecked)
 }
@@ -60,7 +67,7 @@ async fn review(
     client: &Client,
     deployment: &Deployment,
     namespace: &str,
-    has_cluster_api: bool,
+    in_use: InUse,
 ) -> anyhow::Result<Vec<Finding>> {
     let sets: BTreeMap<String, Set> = serde_saphyr::from_str(RIGHTS)?;
     let pod = deployment
@@ -77,7 +84,7 @@ async fn review(
         .collect();
     let mut findings = Vec::new();
     let mut needed = needed(component(deployment), &args, namespace);
-    needed.retain(|(name, _)| has_cluster_api || *name != "cluster-api");
+    needed.retain(|(name, _)| in_use.cluster_api || *name != "cluster-api");
     for (name, scope) in needed {
         let set = sets
             .get(name)
@@ -102,6 +109,16 @@ async fn review(
         let message = format!("may not {} {place}", words::list(refused));
         let fix = "Run `helm upgrade` to restore the chart's Roles and bindings.";
         findings.push(match &set.without {
+            // The charts leave these out by default, so they have a check of their own.
+            Some(loss) if name == "maintenance" => Finding {
+                error: in_use.maintenances,
+                ..warning(
+                    name,
+                    account,
+                    format!("{message}, so {loss}"),
+                    "To have Decant drain hosts itself, run `helm upgrade` with `--set maintenance.enabled=true`.",
+                )
+            },
             Some(loss) => warning("rights", account, format!("{message}, so {loss}"), fix),
             None => error("rights", account, message, fix),
         });
@@ -131,7 +148,11 @@ fn needed<'a>(
         ],
         "actuator-infra" => {
             let scopes = scopes("--watch-namespace");
-            let hosts = (scopes == [None]).then_some([("hosts", None), ("room", None)]);
+            let hosts = (scopes == [None]).then_some([
+                ("hosts", None),
+                ("room", None),
+                ("maintenance", None),
+            ]);
             scopes
                 .into_iter()
                 .flat_map(|scope| [("vms", scope), ("disks", scope)])

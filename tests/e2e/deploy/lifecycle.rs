@@ -345,6 +345,55 @@ fn a_rollout_parts_replicas_that_share_a_host() {
 }
 
 #[test]
+fn doctor_misses_the_rights_for_maintenances_and_fails_once_there_is_one() {
+    run(async {
+        let cluster = &Cluster::start("maintenance-rights").await?;
+        cluster.add_node("host-1").await?;
+        install(cluster, "decant", NAMESPACE, "guest.enabled=false").await?;
+        let says = async |errors: &[bool]| {
+            eventually("doctor agrees", async || {
+                let answer: Value =
+                    serde_json::from_str(&decant(cluster, "doctor -ojson").await?.stdout)?;
+                let found = answer
+                    .items("/findings")
+                    .iter()
+                    .filter(|it| it["check"] == "maintenance");
+                ensure!(
+                    found
+                        .clone()
+                        .all(|it| it.text("/fix").contains("maintenance.enabled=true"))
+                );
+                ensure!(
+                    found
+                        .map(|it| it["error"] == true)
+                        .eq(errors.iter().copied()),
+                    "{answer}"
+                );
+                Ok(())
+            })
+            .await
+        };
+        says(&[false]).await?;
+        let example = repository().join("deploy/examples/patch-and-reboot.yaml");
+        cluster.apply(&fs::read_to_string(example)?).await?;
+        says(&[true]).await?;
+
+        let upgrade =
+            "upgrade decant -n decant-system --reuse-values --set=maintenance.enabled=true";
+        let narrowed = format!("{upgrade},infra.watchNamespaces={{a}}");
+        let refusal = helm(cluster, &narrowed, Some(&chart("decant")))
+            .await
+            .unwrap_err();
+        ensure!(
+            format!("{refusal:#}").contains("leave watchNamespaces empty"),
+            "{refusal:#}"
+        );
+        helm(cluster, upgrade, Some(&chart("decant"))).await?;
+        says(&[]).await
+    });
+}
+
+#[test]
 fn doctor_passes_on_the_deciders_findings_with_their_fixes() {
     run(async {
         let mut s = Scenario::setup().guests(0).start().await?;

@@ -165,6 +165,7 @@ impl Site {
             "--audit-log-path=audit.log",
             "--enable-priority-and-fairness=false",
             "--profiling=false",
+            "--allow-privileged",
         ]);
         match self.kubelets {
             Kubelets::StandIn => command

@@ -108,6 +108,11 @@ impl Node {
         get().await
     }
 
+    /// Its `/var/log`, which lasts across boots.
+    pub fn var_log(&self) -> PathBuf {
+        self.folder.join("log")
+    }
+
     /// Ends every process at once. Their sockets are closed, so this is no silent loss.
     pub async fn pull_plug(&mut self) -> Result<()> {
         self.running.take().context("it is off")?.kill().await
