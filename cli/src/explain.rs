@@ -147,14 +147,7 @@ fn present(e: &Evacuation, now: Timestamp, screen: &Screen) -> Vec<(&'static str
             ("Waits for:", (&e.message).into()),
         ],
     };
-    fields.extend(words::also_ahead(e).map(|gate| {
-        let until = optional(gate.until)
-            .map(|time| Tone::Dim.of(" (until ").and(time).and(Tone::Dim.of(")")));
-        (
-            "Also ahead:",
-            Line::from(&gate.message).and(until.unwrap_or_default()),
-        )
-    }));
+    fields.extend(words::also_ahead(e).map(|gate| ("Also ahead:", (&gate.message).into())));
     fields.extend(
         e.failing_calls
             .iter()
@@ -230,7 +223,7 @@ mod tests {
         ));
         for part in [
             "Maintenance: a freeze",
-            "Also ahead:  a freeze (until",
+            "Also ahead:  a freeze",
             "Not before:",
             ", in 2d",
         ] {

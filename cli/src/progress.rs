@@ -73,7 +73,12 @@ pub fn is_plain(e: &Evacuation) -> bool {
         words::reason(e),
         Some(MigrationRunning | Migrated | Recovered)
     );
-    is_usual && !e.alert && words::disruption(e).is_none() && e.failing_calls.is_empty()
+    // A drained VM has a last try at migrating, of which its phase says nothing.
+    is_usual
+        && e.phase() != Phase::Draining
+        && !e.alert
+        && words::disruption(e).is_none()
+        && e.failing_calls.is_empty()
 }
 
 /// As in `2 migrating, 1 draining, 1 needs you`.

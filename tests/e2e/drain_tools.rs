@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 use decant_tests::{Object, Scenario, harness::Program, kubevirt::Migration, run};
 
+use crate::support::comes_to_show;
+
 /// A mark that the decider did not see arrive restarts a VM only while its host is being drained.
 async fn is_a_cordon(taint: &str) -> Result<()> {
     let setup = Scenario::setup().args(
@@ -46,6 +48,7 @@ fn a_mark_that_kubevirt_would_not_clear_under_its_taint_is_cleared_once_that_has
             Ok(())
         })
         .await?;
+        comes_to_show(&s, &["explain", "a"], &["Failing: clearing the mark:"]).await?;
         assert_eq!(
             s.vmi("a").await?.text("/status/evacuationNodeName"),
             s.hosts[0]

@@ -115,7 +115,11 @@ fn a_tenants_ready_skips_notice_hold_and_freeze_once_and_never_the_budget() {
         comes_to_show(
             &s,
             &["explain", "a"],
-            &["Also ahead: a freeze (sale)", "Not before: 2"],
+            &[
+                "Also ahead: a freeze (sale)",
+                "Not before: 2",
+                "kubectl annotate node a decant.dev/ready",
+            ],
         )
         .await?;
         comes_to_show(

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::*;
 use crate::{
     disks::{add_claim, cloned_disk},
-    support::NONE,
+    support::{NONE, REFUSAL, admit, refuse},
 };
 
 /// `Auto` replaces the three VMs that a restart cannot help, and restarts the fourth.
@@ -191,43 +191,19 @@ fn a_refused_delete_of_a_machine_is_shown_and_retried() {
         let s = scenario(json!({"fallback": "Replace"})).await?;
         let capk = fenced(&s, Release::Main).await?;
         capk.add(Vm::new("a").not_migratable()).await?;
-        let name = format!("keep-{}", s.namespace);
-        let rule = json!({"apiGroups": ["cluster.x-k8s.io"], "apiVersions": ["*"], "resources": ["machines"], "operations": ["DELETE"]});
-        let validation = json!({"expression": format!("request.namespace != '{}'", s.namespace), "message": "not today"});
-        let policy =
-            json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
-        let binding = json!({"policyName": name, "validationActions": ["Deny"]});
-        for (kind, spec) in [
-            (kind::ADMISSION_POLICY, policy),
-            (kind::ADMISSION_POLICY_BINDING, binding),
-        ] {
-            s.infra
-                .create(kind, "", json!({"metadata": {"name": name}, "spec": spec}))
-                .await?;
-        }
-        let (path, dry_run) = (
-            kind::MACHINE.path(&s.namespace, "m-a"),
-            json!({"dryRun": ["All"]}),
-        );
-        eventually("the policy refuses", async || {
-            anyhow::ensure!(s.infra.call("DELETE", &path, &dry_run).await.is_err());
-            Ok(())
-        })
-        .await?;
-
+        let ours = format!("request.namespace == '{}'", s.namespace);
+        refuse(&s.infra, &s.namespace, ("DELETE", "machines"), &ours).await?;
         s.mark_host(0).await?;
         let evacuation = s.reaches("a", "Restarting/DeleteRefused").await?;
         assert!(
-            evacuation.text("/status/message").contains("not today"),
+            evacuation.text("/status/message").contains(REFUSAL),
             "{evacuation}"
         );
         assert_eq!(
             annotation(&capk.machine("a", |_| true).await?, SKIP_DRAIN),
             None
         );
-        s.infra
-            .delete(kind::ADMISSION_POLICY_BINDING, "", &name)
-            .await?;
+        admit(&s.infra, &s.namespace).await?;
         capk.beside(is_replaced(&s, "a")).await
     });
 }

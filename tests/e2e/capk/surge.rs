@@ -7,7 +7,10 @@ use decant_tests::{
 };
 
 use super::*;
-use crate::{cli, support::NONE};
+use crate::{
+    cli,
+    support::{NONE, REFUSAL, admit, comes_to_show, refuse},
+};
 
 const DETACHED: &str = "decant.dev/detached";
 
@@ -151,5 +154,48 @@ fn without_a_decider_doctor_names_a_detached_machine_and_its_fix_works() {
             .await?;
         assert!(is_back(&machine));
         Ok(())
+    });
+}
+
+#[test]
+fn explain_says_why_a_successor_has_no_vm_and_why_the_machine_is_not_put_back() {
+    run(async {
+        let s = scenario(json!({"replaceFirst": true})).await?;
+        let undoes = format!(
+            "request.namespace == '{}' && '{DETACHED}' in oldObject.metadata.labels && !('{DETACHED}' in object.metadata.labels)",
+            s.namespace
+        );
+        refuse(&s.infra, &s.namespace, ("UPDATE", "machines"), &undoes).await?;
+        let capk = stalled(&s).await?;
+        let is_seen = comes_to_show(&s, &["explain", "a"], &["has no VM"]);
+        capk.beside(is_seen).await?;
+        let successor = capk.machine("a-next", |_| true).await?;
+        let failed = json!({
+            "type": "InfrastructureReady", "status": "False", "reason": "VMCreateFailed",
+            "message": "exceeded quota", "lastTransitionTime": "2026-01-01T00:00:00Z",
+        });
+        let (name, status) = (
+            format!("{}/status", successor.name()),
+            json!({"status": {"conditions": [failed]}}),
+        );
+        s.infra
+            .patch(kind::MACHINE, &s.namespace, &name, status)
+            .await?;
+        comes_to_show(
+            &s,
+            &["explain", "a"],
+            &["has no VM: InfrastructureReady: exceeded quota"],
+        )
+        .await?;
+
+        s.decant(&["cancel", "a"]).await?.success()?;
+        comes_to_show(
+            &s,
+            &["explain", "a"],
+            &["Failing: putting the Machine back in its pool:", REFUSAL],
+        )
+        .await?;
+        admit(&s.infra, &s.namespace).await?;
+        capk.beside(is_undone(&s, &capk)).await
     });
 }

@@ -71,8 +71,7 @@ pub(crate) enum Wait {
     AwaitingInfras(Timestamp),
     Notice {
         until: Timestamp,
-        /// Why its node does not show it.
-        unshown: Option<String>,
+        shown: NoticeShown,
     },
     Held(Timestamp),
     Schedule(Timestamp),
@@ -157,6 +156,15 @@ pub(crate) enum Wait {
     HeldAfterRestart(Timestamp),
     Settling,
     Overdue(Box<Wait>),
+}
+
+/// Whether the tenant can be said to know of the restart (invariant 12).
+#[derive(Clone, Debug)]
+pub(crate) enum NoticeShown {
+    Yes,
+    /// The history keeps a wait's first words, which must not read as if the tenant was never told.
+    NotYet,
+    No(String),
 }
 
 /// A wait as people see it.
@@ -262,8 +270,9 @@ impl Wait {
             Self::AwaitingGuest(_) => wait!(R::AwaitingGuest, "waiting a little for the guest's agent to send its view"),
             Self::AwaitingInfras(_) =>
                 wait!(R::AwaitingGuest, "waiting a little for the other infra clusters that may hold the guest's VMs"),
-            Self::Notice { unshown: None, .. } => wait!(R::Notice, "the notice period is running, and the node shows the notice"),
-            Self::Notice { unshown: Some(why), .. } => wait!(R::Notice, "the notice period is running, and the tenant has not been told: {why}"),
+            Self::Notice { shown: NoticeShown::Yes, .. } => wait!(R::Notice, "the notice period is running, and the node shows the notice"),
+            Self::Notice { shown: NoticeShown::NotYet, .. } => wait!(R::Notice, "the notice period has begun, and the notice is on its way to the node"),
+            Self::Notice { shown: NoticeShown::No(why), .. } => wait!(R::Notice, "the notice period is running, and the tenant has not been told: {why}"),
             Self::Held(_) => wait!(R::Held, "the tenant holds the node with decant.dev/hold"),
             Self::Schedule(until) => wait!(R::Schedule, "the restart schedule allows no drain before {}", show(*until)),
             Self::Freeze { until, reason: None } => wait!(R::Schedule, "a freeze allows no drain before {}", show(*until)),

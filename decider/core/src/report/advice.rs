@@ -64,6 +64,9 @@ impl Core {
             (Phase::Migrating, _) => {
                 "If the migration has not ended by the deadline, it is withdrawn and the node is drained."
             }
+            (Phase::Waiting, Reason::Notice | Reason::Held | Reason::Schedule) => {
+                "The node is drained once notice, holds, schedules and freezes allow it, and nothing else is in the way."
+            }
             (Phase::Waiting, _) if status.deadline.is_some() => {
                 "This wait ends by the deadline. The node is drained once nothing else is in the way."
             }
@@ -158,6 +161,9 @@ fn options(record: &Record) -> Vec<String> {
             Some(name) => format!("See what the host waits for: decant maintenance status {name}"),
             None => format!("When the work on the host is done: kubectl uncordon {}", spec.host),
         }),
+        Reason::Notice | Reason::Schedule => status.node.as_ref().map(|node| {
+            format!("Ask the tenant to allow the restart now, in its own cluster: kubectl annotate node {} decant.dev/ready=true", node.name)
+        }),
         Reason::NewerRelease => {
             return vec![format!(
                 "Run the later release again, or give the record up: kubectl delete evacuation {id}"
@@ -175,9 +181,7 @@ fn options(record: &Record) -> Vec<String> {
         | Reason::CheckingWayBack
         | Reason::NoVm
         | Reason::VmStopping
-        | Reason::Notice
         | Reason::Held
-        | Reason::Schedule
         | Reason::Quorum
         | Reason::Evicting
         | Reason::VolumesAttached

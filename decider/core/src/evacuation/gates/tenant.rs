@@ -8,7 +8,7 @@ use crate::{
     evacuation::{
         record::Override,
         state::Forecast,
-        wait::Wait,
+        wait::{NoticeShown, Wait},
         window::{self, Needs},
     },
     policy::OnDrainTimeout,
@@ -36,7 +36,7 @@ fn delays(it: &mut Candidate) -> Vec<(Wait, Override)> {
         waits.push((
             Wait::Notice {
                 until: notice_ends,
-                unshown: unshown(it),
+                shown: shown(it),
             },
             Override::Notice,
         ));
@@ -79,20 +79,18 @@ fn delays(it: &mut Candidate) -> Vec<(Wait, Override)> {
     waits
 }
 
-/// Why the tenant cannot be said to know of the restart (invariant 12).
-fn unshown(it: &Candidate) -> Option<String> {
-    let why = match it.seen_node() {
-        Some(node) if node.announced => return None,
-        Some(_) => {
-            return it
-                .cx
-                .node_trouble(&it.node)
-                .or(Some("its node does not show the notice yet".to_owned()));
+fn shown(it: &Candidate) -> NoticeShown {
+    match it.seen_node() {
+        Some(node) if node.announced => NoticeShown::Yes,
+        Some(_) => it
+            .cx
+            .node_trouble(&it.node)
+            .map_or(NoticeShown::NotYet, NoticeShown::No),
+        None if it.cx.sees_guest() => {
+            NoticeShown::No("no single node of the guest fits the VM".to_owned())
         }
-        None if it.cx.sees_guest() => "no single node of the guest fits the VM",
-        None => "the guest's agent is away",
-    };
-    Some(why.to_owned())
+        None => NoticeShown::No("the guest's agent is away".to_owned()),
+    }
 }
 
 fn notice_ends(it: &mut Candidate) -> Timestamp {
