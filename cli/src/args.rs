@@ -6,7 +6,7 @@ use clap::{CommandFactory, builder::BoolishValueParser};
 use clap_complete::Shell;
 use decant_runtime::{connect::Address, flags, identity::Identity};
 
-use crate::{report::Moment, screen::Format};
+use crate::{maintenance, report::Moment, screen::Format};
 
 const SHARED: &str = "Options of every command";
 const EXIT_CODES: &str = "Exit codes:
@@ -72,12 +72,11 @@ pub struct Global {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Say what a drain would do to each VM; changes nothing
-    Plan {
-        /// NAME or INFRA/NAME; several are taken to be drained at once
-        #[arg(required = true, value_name = "HOST", value_parser = filled)]
-        hosts: Vec<String>,
-    },
+    /// Forecast what a drain would do to each VM, or a roll through every host; changes nothing
+    Plan(Plan),
+    /// Empty hosts in turn for a reboot or other work, or one host in an emergency
+    #[command(subcommand)]
+    Maintenance(maintenance::args::Command),
     /// Show what is left on each host, and whether Decant's VMs are off it
     Status {
         /// NAME or INFRA/NAME [default: every host]
@@ -88,7 +87,7 @@ pub enum Command {
     },
     /// Follow evacuations live
     Watch(Watch),
-    /// Wait until all of Decant's VMs are off a host
+    /// Wait until all of Decant's VMs, or anyone's, are off a host
     Wait(Wait),
     /// Tell a VM's story: what is awaited, what comes next, what you can do
     Explain {
@@ -130,6 +129,21 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
+pub struct Plan {
+    /// NAME or INFRA/NAME; several are taken to be drained at once
+    #[arg(required_unless_present = "all", conflicts_with_all = ["all", "max_parallel"], value_name = "HOST", value_parser = filled)]
+    pub hosts: Vec<String>,
+    /// Forecast a maintenance of every host
+    #[arg(long, env = "DECANT_ALL", value_parser = BoolishValueParser::new())]
+    pub all: bool,
+    #[command(flatten)]
+    pub fleet: maintenance::args::Fleet,
+    /// Exit 3 if the longest time is over this, such as 8h
+    #[arg(long, env = "DECANT_WITHIN", value_name = "DURATION", value_parser = flags::duration)]
+    pub within: Option<Duration>,
+}
+
+#[derive(clap::Args)]
 pub struct Watch {
     /// NAME or INFRA/NAME [default: every host]
     #[arg(value_parser = filled)]
@@ -164,7 +178,9 @@ pub struct Wait {
 pub enum Goal {
     /// All of Decant's VMs are off the host
     Clear,
-    /// Their evacuations have ended too, so every restarted node is back
+    /// No VM of anyone's is on the host; for before its reboot
+    Empty,
+    /// The evacuations of Decant's VMs have ended too, so every restarted node is back
     Finished,
     /// No evacuation is under way, whatever is on the host; for after its uncordon
     Idle,
@@ -297,7 +313,7 @@ pub struct Enrol {
 }
 
 /// To the decider an empty name means all, which a script's unset variable must not ask for.
-fn filled(text: &str) -> Result<String, &'static str> {
+pub fn filled(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned())
         .filter(|text| !text.is_empty())
         .ok_or("it is empty")

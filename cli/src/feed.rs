@@ -144,6 +144,7 @@ impl Goal {
     pub fn is_met(self, answer: &ListHostsResponse) -> bool {
         let is_met = |host: &HostStatus| match self {
             Self::Clear => host.clear,
+            Self::Empty => host.clear && host.other_vm_count == 0,
             Self::Finished => host.clear && host.evacuations.is_empty(),
             Self::Idle => !host.stale && host.evacuations.is_empty(),
         };

@@ -9,6 +9,7 @@ mod explain;
 mod failure;
 mod feed;
 mod impact;
+mod maintenance;
 mod orders;
 mod plan;
 mod pods;
@@ -51,7 +52,8 @@ async fn run(Args { global, command }: Args) -> failure::Result {
     let screen = &Screen::detect(global.output);
     let decider = || Decider::new(&global);
     match command {
-        Command::Plan { hosts } => plan::run(&decider()?, screen, hosts).await,
+        Command::Plan(args) => plan::run(&decider()?, screen, args).await,
+        Command::Maintenance(command) => maintenance::run(&decider()?, screen, command).await,
         Command::Status { host, only } => status::run(&decider()?, screen, host, only).await,
         Command::Watch(args) => watch::run(&decider()?, screen, args).await,
         Command::Wait(args) => wait::run(&decider()?, screen, args).await,

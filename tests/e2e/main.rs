@@ -23,6 +23,7 @@ mod identities;
 mod later;
 mod limits;
 mod links;
+mod maintenance;
 mod marks;
 mod migration;
 mod owner;

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rustix::process::Signal;
 use serde_json::json;
 use tokio::{
     process::Command,
@@ -12,13 +13,14 @@ use tokio::{
 use crate::{
     Guest, Object, Scenario,
     cluster::kubelet,
+    harness::Program,
     kind,
     kubevirt::{Boot, Infra, Migration, Pool, Vm},
     log_dir, patience, secs,
     tools::Tool,
 };
 
-/// The host that is drained: the pool's first.
+/// The fullest host, whose timeline is drawn.
 const HOST: &str = "host-1";
 
 async fn start() -> Result<Scenario> {
@@ -53,10 +55,12 @@ async fn start() -> Result<Scenario> {
             fails: true,
             ..Migration::taking(secs(3))
         }),
-        vm("shop-3", shop).on(1),
+        vm("shop-3", shop)
+            .on(1)
+            .migration(Migration::taking(secs(3))),
         vm("lab-1", lab).not_migratable(),
         vm("lab-2", lab).migration(Migration::NEVER_STARTS),
-        vm("lab-3", lab).on(2),
+        vm("lab-3", lab).on(2).migration(Migration::taking(secs(3))),
     ])
     .await?;
     for guest in &guests {
@@ -73,14 +77,14 @@ async fn start() -> Result<Scenario> {
         .with_pool(pool)
         .with_guests(guests)
         .policy(policy)
+        .args(Program::Decider, &["--lease-duration=6s"])
         .start()
         .await
 }
 
 /// Runs `decant` on our own terminal.
-async fn show(s: &Scenario, args: &[&str]) -> Result<()> {
+async fn show(mut decant: Command, args: &[&str]) -> Result<()> {
     println!("\n$ decant {}", args.join(" "));
-    let mut decant = s.install.cli(s.decider.addr())?;
     // In the terminal's foreground group, Ctrl-C reaches it and it restores the screen.
     decant.process_group(rustix::process::getpgrp().as_raw_nonzero().get());
     let status = timeout(patience(), decant.args(args).status()).await??;
@@ -88,23 +92,52 @@ async fn show(s: &Scenario, args: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Drains the host. Fails unless it ends empty, with every guest node schedulable.
+/// Reboots every host, and kills the decider on the way. Fails unless each is rebooted once, and every
+/// guest node ends schedulable.
 pub async fn play(svg: &Path) -> Result<()> {
-    let s = start().await?;
-    show(&s, &["plan", HOST]).await?;
+    let mut s = start().await?;
+    let (install, address) = (&s.install, s.decider.addr());
+    let decant = async |args: &[&str]| show(install.cli(address)?, args).await;
+    decant(&["plan", "--all"]).await?;
+    decant(&[
+        "maintenance",
+        "start",
+        "kernel",
+        "--all",
+        "--reason",
+        "kernel update",
+    ])
+    .await?;
 
-    println!("\n$ kubectl drain {HOST} --ignore-daemonsets --delete-emptydir-data &");
     let begun = Instant::now();
-    let mut drain = s.drain(0)?;
-    let drained = async { drain.succeeds().await.map(|()| begun.elapsed()) };
-    let watched = show(&s, &["watch", HOST, "--until", "finished"]);
-    let (took, ()) = tokio::try_join!(drained, watched)?;
+    let (pool, decider) = (&s.pool, &mut s.decider);
+    let crash = async {
+        pool.wait_vmi("lab-1", |vmi| {
+            vmi.text("/status/evacuationNodeName") == HOST
+        })
+        .await?;
+        decider.signal(Signal::KILL)?;
+        decider.wait().await?;
+        decider.restart().await
+    };
+    println!(
+        "\nA stand-in reboots each host that is empty. The decider is killed when {HOST} begins."
+    );
+    let watched = async {
+        tokio::try_join!(
+            decant(&["maintenance", "status", "kernel", "--watch"]),
+            crash
+        )
+        .map(drop)
+    };
+    let rebooted = pool.rebooting(secs(3), watched).await?;
+    let took = begun.elapsed();
+    ensure!(rebooted.len() == pool.hosts.len(), "rebooted: {rebooted:?}");
+
+    decant(&["timeline", HOST]).await?;
+    decant(&["timeline", HOST, "--svg", &svg.to_string_lossy()]).await?;
+
     let evacuations = s.evacuations().await?;
-
-    show(&s, &["timeline", HOST]).await?;
-    show(&s, &["timeline", HOST, "--svg", &svg.to_string_lossy()]).await?;
-
-    s.wait_empty(0).await?;
     let mut nodes = 0;
     for guest in &s.guests {
         for node in guest.list(kind::NODE, "").await? {
@@ -119,7 +152,7 @@ pub async fn play(svg: &Path) -> Result<()> {
             .count()
     };
     println!(
-        "\nkubectl drain ended after {} s. {HOST} is empty: {} migrated, {} drained and restarted.\n\
+        "\nAll hosts were rebooted in {} s, through a killed decider: {} migrations, {} drains and restarts.\n\
          All {nodes} guest nodes are Ready and schedulable.",
         took.as_secs(),
         count("Migrated"),
@@ -169,6 +202,9 @@ Then try:
   decant plan {HOST}
   kubectl drain {HOST} --ignore-daemonsets --delete-emptydir-data &
   decant watch {HOST}
+  kubectl uncordon {HOST}
+  decant maintenance start firmware --all --reason firmware --until released
+  decant maintenance status
   kubectl get evacuations -A
   kubectl --kubeconfig \"$shop\" get nodes
   grpcurl {decider} describe decant.v1.DeciderService

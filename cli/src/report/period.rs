@@ -24,11 +24,19 @@ impl FromStr for Moment {
             let ago = flags::duration(text).ok().map(Self::Ago);
             ago.or_else(exact).or_else(local)
         };
-        moment.ok_or("expected a time ago such as 12h or 7d, or a date such as 2026-12-01")
+        moment.ok_or("expected a length of time such as 12h or 7d, or a date such as 2026-12-01")
     }
 }
 
 impl Moment {
+    /// The same, with a length counted forwards.
+    pub fn ahead_of(self, now: Timestamp, zone: &TimeZone) -> Timestamp {
+        match self {
+            Self::Ago(length) => now.saturating_add(length).unwrap_or(Timestamp::MAX),
+            _ => self.at(now, zone),
+        }
+    }
+
     pub fn at(self, now: Timestamp, zone: &TimeZone) -> Timestamp {
         match self {
             Self::Ago(length) => now.saturating_sub(length).unwrap_or(Timestamp::MIN),

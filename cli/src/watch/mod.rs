@@ -5,7 +5,10 @@ mod layout;
 
 use std::{pin::pin, time::Duration};
 
-use decant_proto::v1::{Filter, WatchEvacuationsResponse, watch_evacuations_response::Event};
+use decant_proto::v1::{
+    Filter, ListMaintenancesResponse, Maintenance, WatchEvacuationsResponse,
+    watch_evacuations_response::Event,
+};
 use futures::StreamExt;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -15,7 +18,7 @@ use crate::{
     decider::Decider,
     failure::{Result, note},
     feed::{self, LOOK_AGAIN, Update},
-    progress,
+    maintenance, progress,
     screen::{Line, Painter, Screen},
     status, words,
 };
@@ -24,6 +27,7 @@ use crate::{
 const FRAME: Duration = Duration::from_millis(250);
 
 pub async fn run(decider: &Decider, screen: &Screen, args: Watch) -> Result {
+    let shows_rolls = args.host.is_none() && args.guest.is_none();
     let host = args.host.unwrap_or_default();
     // Ended ones are asked for too, or an end during a change of leader would be missed.
     let filter = Filter {
@@ -37,6 +41,7 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Watch) -> Result {
     frames.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut board = Board::default();
     let (mut look_at, mut verdict, mut is_met) = (Instant::now(), Line::default(), false);
+    let (mut rolls, mut rolls_at) = (ListMaintenancesResponse::default(), Instant::now());
     loop {
         tokio::select! {
             Some(update) = feed.next() => match update? {
@@ -62,10 +67,26 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Watch) -> Result {
                     verdict = answer.hosts.first().map(status::verdict).unwrap_or_default();
                     is_met = args.until.is_some_and(|goal| goal.is_met(&answer));
                 }
+                if shows_rolls && screen.is_for_people() && board.lost.is_none() && Instant::now() >= rolls_at {
+                    rolls_at = Instant::now() + maintenance::LOOK_EVERY;
+                    // The feed reports a lost decider, and an older one knows no maintenances.
+                    if let Ok(answer) = maintenance::look(decider, "").await {
+                        let before = std::mem::replace(&mut rolls, answer);
+                        let is_news = |it: &Maintenance| it.end_time.is_none() || before.maintenances.iter().any(|old| old.name == it.name && old.end_time.is_none());
+                        rolls.maintenances.retain(is_news);
+                        if painter.is_none() && rolls.maintenances != before.maintenances {
+                            screen.print(&maintenance::view::changes(&before, &rolls, screen))?;
+                        }
+                    }
+                }
                 // The answer may be ahead of the stream, and the last picture should show every end.
-                let is_done = is_met && (args.until == Some(Goal::Clear) || board.have_all_ended());
+                let is_done = is_met && (matches!(args.until, Some(Goal::Clear | Goal::Empty)) || board.have_all_ended());
                 match &mut painter {
-                    Some(painter) => painter.paint(screen, is_done, |screen| board.view(&verdict, screen))?,
+                    Some(painter) => painter.paint(screen, is_done, |screen| {
+                        let above = maintenance::view::brief(&rolls, screen);
+                        let height = screen.height.map(|it| it.saturating_sub(above.len()));
+                        [above, board.view(&verdict, &Screen { height, ..screen.clone() })].concat()
+                    })?,
                     None if is_done && screen.is_for_people() => screen.print(&screen.paragraph(verdict.clone()))?,
                     None => {}
                 }

@@ -18,7 +18,6 @@ use super::{
 };
 use crate::{
     leader::{LeaderHandle, Snapshot},
-    store::maintenances::Maintenances,
     wire::maintenance as wire,
 };
 
@@ -60,9 +59,7 @@ pub async fn start(
         .await?;
     // A client that got no answer sends its request again.
     if namesake.is_none_or(|it| it.spec != spec || it.status.is_complete()) {
-        let created = Maintenances::new(handle.client.clone())
-            .create(&name, spec)
-            .await;
+        let created = handle.maintenances.create(&name, spec).await;
         created.map_err(|error| match k8s::code(&error) {
             Some(409) => Status::already_exists(format!(
                 "there is a maintenance {name} already; cancel it, or choose another name"
@@ -79,9 +76,7 @@ pub async fn pause(
 ) -> Result<pb::Maintenance, Status> {
     let pb::PauseMaintenanceRequest { name, paused } = request;
     let it = handle.read(move |it| incomplete(&it.core, &name)).await?;
-    let written = Maintenances::new(handle.client.clone())
-        .set_paused(&it.name, paused)
-        .await;
+    let written = handle.maintenances.set_paused(&it.name, paused).await;
     written.map_err(|error| not_stored(&error))?;
     stored(handle, it.name.as_str(), |it| it.spec.paused == paused).await
 }
@@ -92,7 +87,7 @@ pub async fn cancel(handle: &LeaderHandle, name: String) -> Result<pb::Maintenan
         Ok((wire::maintenance(core, &it), it))
     });
     let (shown, it) = find.await?;
-    let deleted = Maintenances::new(handle.client.clone()).delete(&it).await;
+    let deleted = handle.maintenances.delete(&it).await;
     deleted.map_err(|error| not_stored(&error))?;
     Ok(shown)
 }

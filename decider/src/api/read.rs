@@ -245,7 +245,6 @@ pub fn list_hosts(
             cordoned: host.cordoned,
             stale: host.stale,
             clear: host.vms.is_empty() && !host.stale,
-            empty: host.vms.is_empty() && host.other_vms.is_empty() && !host.stale,
             vm_count: outbound::count(host.vms.len()),
             vms: list(&host.vms),
             other_vm_count: outbound::count(host.other_vms.len()),

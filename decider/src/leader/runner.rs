@@ -62,6 +62,7 @@ pub struct LeaderRunner {
 pub struct LeaderHandle {
     pub client: Client,
     pub namespace: Arc<str>,
+    pub maintenances: Maintenances,
     mailbox: watch::Receiver<Option<Mailbox>>,
     readers: Workers,
 }
@@ -122,6 +123,7 @@ impl LeaderRunner {
         LeaderHandle {
             client: self.client.clone(),
             namespace: self.namespace.clone(),
+            maintenances: Maintenances::new(self.client.clone(), self.installation.clone()),
             mailbox: self.mailbox.subscribe(),
             readers: self.readers.clone(),
         }
@@ -152,7 +154,8 @@ impl LeaderRunner {
         let mut policies = policies::watch(self.client.clone(), policies_ready).boxed();
         let mut controls =
             controls::watch(self.client.clone(), &self.namespace, controls_ready).boxed();
-        let mut maintenances = maintenances::watch(self.client.clone()).boxed();
+        let mut maintenances =
+            maintenances::watch(self.client.clone(), self.installation.clone()).boxed();
         let (objects, first_policies, first_controls, first_maintenances, clock) = tokio::join!(
             list(&mut changes),
             policies.next(),
@@ -192,7 +195,7 @@ impl LeaderRunner {
             changes: broadcast::Sender::new(CHANGES),
             controls: watch::Sender::default(),
             maintenances: watch::Sender::default(),
-            maintenance_store: Maintenances::new(self.client.clone()),
+            maintenance_store: self.handle().maintenances,
             coverage: watch::Sender::default(),
             term,
             mailbox: mailbox.clone(),

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use decant_core::{
     MaintenanceName,
-    maintenance::{Maintenance, STATUS_VERSION, Spec},
+    maintenance::{Maintenance, STATUS_VERSION, Spec, Status},
 };
 use decant_runtime::k8s::{self, Event, Gap, Watch};
 use futures::{Stream, StreamExt, future::ready};
@@ -29,19 +29,43 @@ pub(super) struct Object {
     status: Value,
 }
 
-/// Yields them all, first when the list is complete and then with each change. Without the right to
+/// Names the installation that is to carry a maintenance out, where several share a cluster.
+const INSTALLATION: &str = "decant.dev/installation";
+
+impl Object {
+    /// Without the annotation, it belongs to the installation that first writes its status.
+    fn is_for(&self, installation: &str) -> bool {
+        let asked = self
+            .metadata
+            .annotations
+            .as_ref()
+            .and_then(|it| it.get(INSTALLATION));
+        let owner = self.status["installation"]
+            .as_str()
+            .or(asked.map(String::as_str));
+        owner.is_none_or(|it| it == installation)
+    }
+}
+
+/// Yields all of this installation, first when the list is complete and then with each change. Without the right to
 /// list them it yields `None`, so that no host's mark is taken for a stray one.
-pub fn watch(client: Client) -> impl Stream<Item = Option<Vec<Arc<Maintenance>>>> {
+pub fn watch(
+    client: Client,
+    installation: String,
+) -> impl Stream<Item = Option<Vec<Arc<Maintenance>>>> {
     let (mut all, mut complete) = (BTreeMap::new(), false);
     let events = Watch::of::<HostMaintenance>(client, None)
         .optional()
-        .stream();
+        .stream::<Object>();
     events.filter_map(move |event| {
         match event {
             Event::Partial(Gap::NotInstalled) => return ready(Some(Some(Vec::new()))),
             Event::Partial(Gap::Forbidden(_)) => return ready(Some(None)),
             Event::Partial(_) => complete = false,
             Event::Complete => complete = true,
+            Event::Applied(key, object) if !object.is_for(&installation) => {
+                drop(all.remove(&key.name))
+            }
             Event::Applied(key, object) => drop(all.insert(key.name, Arc::new(read(object)))),
             Event::Malformed(key, _) | Event::Deleted(key) => drop(all.remove(&key.name)),
         }
@@ -73,23 +97,33 @@ pub(super) fn read(
 }
 
 #[derive(Clone)]
-pub struct Maintenances(Api<HostMaintenance>);
+pub struct Maintenances {
+    api: Api<HostMaintenance>,
+    installation: String,
+}
 
 impl Maintenances {
-    pub fn new(client: Client) -> Self {
-        Self(Api::all(client))
+    pub fn new(client: Client, installation: String) -> Self {
+        Self {
+            api: Api::all(client),
+            installation,
+        }
     }
 
     /// A conflict is no failure: the watch is about to show what the object has become.
     pub async fn write_status(&self, it: &Maintenance) -> kube::Result<()> {
+        let status = Status {
+            installation: Some(self.installation.clone()),
+            ..it.status.clone()
+        };
         let operations = json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": it.version},
-            {"op": "add", "path": "/status", "value": it.status},
+            {"op": "add", "path": "/status", "value": status},
         ]);
         let patch =
             Patch::<()>::Json(serde_json::from_value(operations).map_err(kube::Error::SerdeError)?);
         match k8s::call(
-            self.0
+            self.api
                 .patch_status(it.name.as_str(), &PatchParams::default(), &patch),
         )
         .await
@@ -100,8 +134,10 @@ impl Maintenances {
     }
 
     pub async fn create(&self, name: &str, spec: Spec) -> kube::Result<()> {
-        let object = HostMaintenance::new(name, HostMaintenanceSpec { spec });
-        k8s::call(self.0.create(&PostParams::default(), &object))
+        let mut object = HostMaintenance::new(name, HostMaintenanceSpec { spec });
+        object.metadata.annotations =
+            Some([(INSTALLATION.to_owned(), self.installation.clone())].into());
+        k8s::call(self.api.create(&PostParams::default(), &object))
             .await
             .map(drop)
     }
@@ -109,7 +145,7 @@ impl Maintenances {
     pub async fn set_paused(&self, name: &MaintenanceName, paused: bool) -> kube::Result<()> {
         let patch = Patch::Merge(json!({"spec": {"paused": paused}}));
         k8s::call(
-            self.0
+            self.api
                 .patch_metadata(name.as_str(), &PatchParams::default(), &patch),
         )
         .await
@@ -122,7 +158,7 @@ impl Maintenances {
             resource_version: None,
         };
         let params = DeleteParams::default().preconditions(preconditions);
-        match k8s::call(self.0.delete(it.name.as_str(), &params)).await {
+        match k8s::call(self.api.delete(it.name.as_str(), &params)).await {
             Err(error)
                 if !matches!(error, kube::Error::SerdeError(_))
                     && k8s::code(&error) != Some(404) =>

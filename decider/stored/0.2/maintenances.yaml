@@ -20,6 +20,7 @@ items:
     version: 1
     epoch: 5120
     revision: 31
+    installation: decant-system
     infra: infra
     progress: 1/3
     startedAt: "2027-01-08T09:00:00Z"

@@ -9,6 +9,7 @@ mod guests;
 mod pdb;
 mod queue;
 mod restarts;
+mod roll;
 mod scale;
 mod surge;
 
@@ -32,6 +33,8 @@ pub enum Benchmark {
     Queue,
     /// Two hundred migratable VMs through failures and an outage, beside the last release
     Restarts,
+    /// A maintenance of twenty hosts, beside a script of `kubectl drain`
+    Roll,
     /// One event in the core, in a small fleet and in a large one
     Events,
     /// A thousand tenants: latency, evacuations, failover, memory and idle load
@@ -52,6 +55,7 @@ impl Benchmark {
             Self::Failover => failover::run().await,
             Self::Queue => queue::run().await,
             Self::Restarts => restarts::run().await,
+            Self::Roll => roll::run().await,
             Self::Events => events::run(),
             Self::Scale => scale::run().await,
             Self::Large => scale::large::run().await,

@@ -113,4 +113,5 @@ pub const KUBEVIRT_MACHINE: Kind = of(
 );
 
 pub const EVACUATION: Kind = of(DECANT, "Evacuation", "evacuations");
+pub const MAINTENANCE: Kind = of(DECANT, "HostMaintenance", "hostmaintenances");
 pub const POLICY: Kind = of(DECANT, "EvacuationPolicy", "evacuationpolicies");

@@ -11,6 +11,7 @@ mod evacuation;
 mod handler;
 mod hotplug;
 mod migration;
+mod patcher;
 mod pool;
 mod server;
 mod spec;

@@ -120,9 +120,10 @@ impl Core {
         let mut strain = None;
         if self.lines.places.has(&holders) {
             let it = self.budget(guest);
-            let strained = it.others_down > 0 || it.held.vms.len() > it.limit;
+            let others_down = it.others_down + it.cordoned_holders().count();
+            let strained = others_down > 0 || it.held.vms.len() > it.limit;
             strain = strained.then(|| Strain {
-                others_down: it.others_down,
+                others_down,
                 taken_down: it.taken_down.vms.clone(),
                 size: it.size,
                 limit: it.limit,

@@ -22,6 +22,8 @@ pub(crate) struct Holder {
     pub control_plane: bool,
     /// Its delete is commanded or done, or its node has failed by itself.
     pub taken_down: bool,
+    /// Its node has someone else's cordon, and would be down even if it gave its slot back.
+    pub cordoned_by_others: bool,
     /// Its successor is being made first, and is no loss to the guest while it starts.
     pub surging: bool,
     pub catching_up: bool,
@@ -146,7 +148,8 @@ impl DisruptionBudget {
             .iter()
             .filter(|it| it.surging)
             .count()
-            .min(others_down);
+            .min(others_down)
+            .min(counts.wanted_machines.len().saturating_sub(replicas));
         // A detached Machine and its successor are one of the nodes that the guest should have.
         let size = present + missing
             - counts
@@ -186,6 +189,15 @@ impl DisruptionBudget {
             None => counts.nodeless_vms.contains(vm),
         };
         self.others_down.saturating_sub(counted.into())
+    }
+
+    /// The holders that are not taken down, and whose nodes others have cordoned.
+    pub fn cordoned_holders(&self) -> impl Iterator<Item = &VmId> {
+        let holders = self
+            .holders
+            .iter()
+            .filter(|it| it.cordoned_by_others && !self.taken_down.vms.contains(&it.vm));
+        holders.map(|it| &it.vm)
     }
 
     pub fn etcd(&self, guest: &GuestView) -> &Etcd {

@@ -276,6 +276,7 @@ impl Evacuation {
                     Stage::Deleting(it) => !it.is_held(),
                     _ => returning.is_some() || self.record.is_newer(),
                 },
+            cordoned_by_others: node.is_some_and(|node| node.cordoned && node.cordon.is_none()),
             surging: matches!(self.stage, Stage::Surging(_)),
             catching_up: returning.is_some_and(|it| it.catching_up),
             pinned_to: stuck.then(|| spec.host()),

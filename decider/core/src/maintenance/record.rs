@@ -122,6 +122,9 @@ pub struct Status {
     pub started_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// The installation of Decant that carries it out. Others pass it over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub installation: Option<String>,
     /// The version of this format. A decider leaves a status of a higher one alone.
     pub version: u32,
     /// The epoch of the leader that wrote this.

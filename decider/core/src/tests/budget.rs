@@ -325,3 +325,17 @@ fn the_stall_time_runs_for_the_whole_line() {
     names.iter().for_each(|name| b.restart(name));
     assert_eq!(b.state("f"), "Restarted/Recovered");
 }
+
+#[test]
+fn a_draining_node_that_its_tenant_had_cordoned_counts_at_anothers_delete() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2}));
+    b.add("h", &["a", "b", "c"], stuck);
+    b.node("b", |node| node.cordoned = true);
+    b.mark(&["b", "a"]);
+    b.node("c", |node| node.cordoned = true);
+    b.drained("a");
+    assert_eq!(
+        [b.shown("a"), b.shown("b")],
+        ["Draining/Budget", "Draining/Evicting"]
+    );
+}

@@ -61,6 +61,8 @@ pub enum Excuse {
     SparedByDrain,
     /// The VM became able to migrate only after its delete was stored, which is not reopened.
     DeleteDecided,
+    /// The VM became able to migrate only after its Machine was detached, and its successor serves.
+    SuccessorServes,
     /// A migration was still being aborted when the drain ended. The last try does not wait for it.
     AbortOutlastsDrain,
     /// A pool does not say whose place a new Machine takes, so any that was made since the delete counts.

@@ -12,7 +12,7 @@ use crate::{Cluster, Object, cluster::object::merge, kind};
 pub const GUESTS: usize = 1000;
 pub const NODES: usize = 10;
 pub const VMS: usize = GUESTS * NODES;
-const HOSTS: usize = 500;
+pub const HOSTS: usize = 500;
 const NAMESPACES: usize = 100;
 const CALLS_AT_ONCE: usize = 16;
 pub const ELSEWHERE: &str = "elsewhere";

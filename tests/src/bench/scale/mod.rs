@@ -5,6 +5,7 @@ mod fleet;
 mod guests;
 pub mod large;
 mod latency;
+mod planning;
 
 use std::{collections::BTreeMap, sync::atomic::Ordering, time::Duration};
 
@@ -69,6 +70,8 @@ pub(super) async fn run() -> Result<Vec<Row>> {
     let idling = idle_minute(&install, [&leader, &follower, &actuator]).await?;
     eprintln!("measuring the latency with the fleet");
     let loaded = latency::measure(&cluster).await?;
+    eprintln!("planning a roll");
+    let planning = planning::measure(&cluster, &install, &leader, loaded.decant.0).await?;
     eprintln!("evacuating");
     let evacuating = evacuate(&install, &drained).await?;
 
@@ -123,6 +126,7 @@ pub(super) async fn run() -> Result<Vec<Row>> {
             "1.5×",
             slowing <= 1.5,
         ),
+        planning,
         evacuating,
         Row::new(
             "1,000 guests and the infra actuator synced after the leader's SIGTERM",

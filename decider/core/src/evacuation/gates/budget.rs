@@ -55,9 +55,7 @@ fn slots_of(it: &Candidate, slots: &Slots) -> Option<Wait> {
         Standing::Down => return None,
         Standing::Unseen if !it.at_delete => return Some(Wait::OneAtATime(holder)),
         Standing::Cordoned => ours,
-        Standing::Serving | Standing::Unseen => {
-            ours + it.budget().others_down_besides(it.cx.guest, &it.cx.vm_id)
-        }
+        Standing::Serving | Standing::Unseen => ours + it.others_down(),
     };
     let DisruptionBudget { size, limit, .. } = *it.budget();
     (down >= limit).then_some(Wait::Budget {
@@ -71,7 +69,7 @@ fn slots_of(it: &Candidate, slots: &Slots) -> Option<Wait> {
 /// The budget is used up without Decant's doing.
 pub(super) fn others_down(it: &Candidate) -> Option<Wait> {
     let DisruptionBudget { size, limit, .. } = *it.budget();
-    let down = it.budget().others_down_besides(it.cx.guest, &it.cx.vm_id);
+    let down = it.others_down();
     let counts = || matches!(standing(it), Standing::Serving | Standing::Unseen);
     (down >= limit && counts()).then_some(Wait::OthersDown { down, size, limit })
 }

@@ -73,6 +73,15 @@ impl<'a> Candidate<'a> {
         })
     }
 
+    /// The nodes that are down or cordoned without Decant's doing, and are not among its rivals.
+    pub(super) fn others_down(&self) -> usize {
+        let (budget, vm) = (self.budget(), &self.cx.vm_id);
+        let cordoned = budget
+            .cordoned_holders()
+            .filter(|it| self.at_delete && *it != vm);
+        budget.others_down_besides(self.cx.guest, vm) + cordoned.count()
+    }
+
     /// The holders that count against it. At the delete, one that is still draining does not: its VM
     /// runs, and it passes these gates itself before it goes.
     pub(super) fn rivals(&self) -> &Slots {

@@ -150,6 +150,11 @@ impl Deed<'_> {
             .any(|it| it.status.taken_over);
         let excused = || {
             self.excuse(Excuse::TakenOver, taken_over)
+                || self.excuse(
+                    Excuse::SuccessorServes,
+                    self.has_successor()
+                        && !could_since(self.slot_taken_at() - self.checker.view_delay()),
+                )
                 || self.window_may_be_short()
                 || self.excuse(
                     Excuse::DeleteDecided,

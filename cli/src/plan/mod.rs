@@ -1,18 +1,30 @@
 //! `decant plan`: what a drain would do.
 
-use decant_proto::v1::{PlanRequest, PlanResponse, PlannedAction, PlannedVm};
-use jiff::SignedDuration;
+mod roll;
+
+use std::time::Duration;
+
+use decant_proto::v1::{Gate, PlanRequest, PlanResponse, PlannedAction, PlannedVm};
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
+    args::Plan,
     decider::Decider,
     failure::{Failure, Result},
     screen::{Line, Screen, Table, Tone},
     words,
 };
 
-pub async fn run(decider: &Decider, screen: &Screen, hosts: Vec<String>) -> Result {
+pub async fn run(decider: &Decider, screen: &Screen, args: Plan) -> Result {
+    if args.all {
+        return roll::run(decider, screen, args).await;
+    }
+    let in_infra = |host: &String| match &args.fleet.infra {
+        Some(infra) if !host.contains('/') => format!("{infra}/{host}"),
+        _ => host.clone(),
+    };
     let request = PlanRequest {
-        hosts: hosts.clone(),
+        hosts: args.hosts.iter().map(in_infra).collect(),
     };
     let plan = decider
         .ask(request, async |mut api, r| api.plan(r).await)
@@ -21,9 +33,44 @@ pub async fn run(decider: &Decider, screen: &Screen, hosts: Vec<String>) -> Resu
     match plan.blocked {
         true => Err(Failure::No(format!(
             "a drain of {} would be blocked",
-            words::list(hosts)
+            words::list(args.hosts)
         ))),
-        false => Ok(()),
+        false => check_longest(plan.longest, args.within),
+    }
+}
+
+fn check_longest(longest: Option<prost_types::Duration>, within: Option<Duration>) -> Result {
+    let Some(within) = within else { return Ok(()) };
+    match longest {
+        Some(it) if it.seconds.unsigned_abs() <= within.as_secs() => Ok(()),
+        _ => Err(Failure::No(format!(
+            "the longest time ({}) is over {}",
+            length(longest).unwrap_or("no limit".into()),
+            words::length(within.try_into().unwrap_or(SignedDuration::MAX))
+        ))),
+    }
+}
+
+fn longest(longest: Option<prost_types::Duration>) -> String {
+    match length(longest) {
+        Some(length) => {
+            format!("At most {length}, if every migration fails and every window runs out.")
+        }
+        None => "The worst case has no time limit.".into(),
+    }
+}
+
+/// The core words a notice or a hold as under way, which in a plan it is not.
+fn gate(gate: &Gate, now: Timestamp, screen: &Screen) -> String {
+    match (gate.reason.as_str(), words::time(gate.until)) {
+        ("Notice", Some(until)) => {
+            format!("the tenant's notice, until {}", screen.clock(until, now))
+        }
+        ("Held", Some(until)) => format!(
+            "the tenant's hold, until {} at most",
+            screen.clock(until, now)
+        ),
+        _ => gate.message.clone(),
     }
 }
 
@@ -46,6 +93,10 @@ pub fn view(plan: &PlanResponse, screen: &Screen) -> Vec<Line> {
                     .and(others),
             ),
         );
+    }
+    for it in &plan.unhandled {
+        let text = format!("{}: {}. Fix: {}.", words::vm(&it.vm), it.message, it.fix);
+        lines.extend(screen.hang(Tone::Red.of("error: "), text));
     }
     lines
 }
@@ -91,12 +142,12 @@ fn table(plan: &PlanResponse, screen: &Screen) -> Vec<Line> {
             length(vm.longest).unwrap_or("no limit".into()).into(),
             (&vm.reason).into(),
         ];
-        table.row(cells, notes(vm));
+        table.row(cells, notes(vm, words::now(plan.now), screen));
     }
     table.lines(screen)
 }
 
-fn notes(vm: &PlannedVm) -> Vec<Line> {
+fn notes(vm: &PlannedVm, now: Timestamp, screen: &Screen) -> Vec<Line> {
     let mut notes = vec![Line::from(&vm.message)];
     notes.extend(
         vm.errors
@@ -108,11 +159,16 @@ fn notes(vm: &PlannedVm) -> Vec<Line> {
             .iter()
             .map(|warning| Tone::Yellow.of("warning: ").and(warning)),
     );
+    let label = |text| match vm.action() {
+        PlannedAction::Migrate => Tone::Dim.of(format!("on fallback, {text}: ")),
+        _ => Tone::Yellow.of(format!("{text}: ")),
+    };
+    let ahead = vm.gates.iter().filter(|it| it.message != vm.message);
+    notes.extend(ahead.map(|it| label("would wait").and(gate(it, now, screen))));
+    notes.extend(
+        words::time(vm.earliest_start).map(|it| label("earliest start").and(screen.clock(it, now))),
+    );
     if let Some(drain) = &vm.drain {
-        let label = |text| match vm.action() {
-            PlannedAction::Migrate => Tone::Dim.of(format!("on fallback, {text}: ")),
-            _ => Tone::Yellow.of(format!("{text}: ")),
-        };
         notes.extend(
             drain
                 .blockers
@@ -129,14 +185,12 @@ fn summary(plan: &PlanResponse, screen: &Screen) -> Vec<Line> {
         PlannedAction::Blocked => "blocked".into(),
         other => format!("to {}", action(other).0),
     }));
-    let longest = match length(plan.longest) {
-        Some(length) => {
-            format!("At most {length}, if every migration fails and every window runs out.")
-        }
-        None => "The worst case has no time limit.".into(),
-    };
     let total = words::count(plan.vms.len(), "VM");
-    let mut lines = screen.paragraph(Tone::Bold.of(format!("{total}: {actions}. ")).and(longest));
+    let mut lines = screen.paragraph(
+        Tone::Bold
+            .of(format!("{total}: {actions}. "))
+            .and(longest(plan.longest)),
+    );
     if plan.vms.iter().any(|vm| vm.round > 1) {
         lines.extend(
             screen.paragraph("Within a guest, each round waits until the one before it is back."),
