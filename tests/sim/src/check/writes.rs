@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{
     command::{Action, NodeIntent, Target},
+    policy::FallbackMode,
     record::{FallbackCause, LastMigration, OrderKind, Phase, Reason, Record, Status},
-    view::{MigrationState, Outcome, Owner},
+    view::{MigrationState, Outcome, Owner, Vm},
 };
 use jiff::Timestamp;
 
@@ -88,6 +89,7 @@ impl Case<'_> {
             Phase::Restarting => {
                 self.check_taking_down()?;
                 self.check_delete(before)?;
+                self.check_successor(world)?;
             }
             Phase::Cancelled => require!(OneWay, !self.has_left(), "{id} overlooks a late success"),
             Phase::Restarted => self.check_recovery(beside)?,
@@ -302,6 +304,8 @@ impl Case<'_> {
             !stopping && preflight.is_none_or(|it| it.cannot_start.is_none()),
             "the VM of {id} would not start again"
         );
+        let needs_machine = preflight.is_some_and(|it| it.needs_new_machine.is_some()) && self.terms.fallback != FallbackMode::Restart;
+        require!(Delete, !(needs_machine && self.machine().is_some_and(|it| it.paused)), "{id} needs a new Machine, and its pool is paused");
         require!(
             Delete,
             !self.lacks_room() || self.is_pinned(),
@@ -471,6 +475,20 @@ impl Case<'_> {
                 || self.is_forced(),
             "{id} deletes a VMI whose node is not drained"
         );
+        Ok(())
+    }
+
+    /// A detached Machine goes only while a newer one runs, unless its pool has been scaled down.
+    fn check_successor(&self, world: &World) -> Verdict {
+        let Record { id, spec, status } = self.record;
+        let Some(detached) = status.detached.as_ref().filter(|_| !self.is_forced()) else { return Ok(()) };
+        let is_newer = |vm: &Vm| {
+            let machine = vm.machine().and_then(|id| self.known.machines.get(&id));
+            machine.is_some_and(|it| it.guest == spec.guest && it.created > detached.newer_than && !it.deleting)
+        };
+        let runs = self.known.vms.values().any(|vm| is_newer(vm) && vm.is_up());
+        let has_spare = world.vms.iter().any(|it| it.id.namespace == spec.guest.namespace && (it.retired || it.machine.iter().any(|it| it.succeeded && it.detached.is_none())));
+        require!(Delete, runs || has_spare, "{id} is deleted, and its successor does not run");
         Ok(())
     }
 
