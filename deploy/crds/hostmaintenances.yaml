@@ -319,6 +319,10 @@ spec:
                 description: An infra cluster.
                 nullable: true
                 type: string
+              installation:
+                description: The installation of Decant that carries it out. Others pass it over.
+                nullable: true
+                type: string
               progress:
                 default: ""
                 description: How many hosts are done, such as 3/20.

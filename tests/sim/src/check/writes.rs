@@ -304,8 +304,13 @@ impl Case<'_> {
             !stopping && preflight.is_none_or(|it| it.cannot_start.is_none()),
             "the VM of {id} would not start again"
         );
-        let needs_machine = preflight.is_some_and(|it| it.needs_new_machine.is_some()) && self.terms.fallback != FallbackMode::Restart;
-        require!(Delete, !(needs_machine && self.machine().is_some_and(|it| it.paused)), "{id} needs a new Machine, and its pool is paused");
+        let needs_machine = preflight.is_some_and(|it| it.needs_new_machine.is_some())
+            && self.terms.fallback != FallbackMode::Restart;
+        require!(
+            Delete,
+            !(needs_machine && self.machine().is_some_and(|it| it.paused)),
+            "{id} needs a new Machine, and its pool is paused"
+        );
         require!(
             Delete,
             !self.lacks_room() || self.is_pinned(),
@@ -481,14 +486,29 @@ impl Case<'_> {
     /// A detached Machine goes only while a newer one runs, unless its pool has been scaled down.
     fn check_successor(&self, world: &World) -> Verdict {
         let Record { id, spec, status } = self.record;
-        let Some(detached) = status.detached.as_ref().filter(|_| !self.is_forced()) else { return Ok(()) };
+        let Some(detached) = status.detached.as_ref().filter(|_| !self.is_forced()) else {
+            return Ok(());
+        };
         let is_newer = |vm: &Vm| {
             let machine = vm.machine().and_then(|id| self.known.machines.get(&id));
-            machine.is_some_and(|it| it.guest == spec.guest && it.created > detached.newer_than && !it.deleting)
+            machine.is_some_and(|it| {
+                it.guest == spec.guest && it.created > detached.newer_than && !it.deleting
+            })
         };
         let runs = self.known.vms.values().any(|vm| is_newer(vm) && vm.is_up());
-        let has_spare = world.vms.iter().any(|it| it.id.namespace == spec.guest.namespace && (it.retired || it.machine.iter().any(|it| it.succeeded && it.detached.is_none())));
-        require!(Delete, runs || has_spare, "{id} is deleted, and its successor does not run");
+        let has_spare = world.vms.iter().any(|it| {
+            it.id.namespace == spec.guest.namespace
+                && (it.retired
+                    || it
+                        .machine
+                        .iter()
+                        .any(|it| it.succeeded && it.detached.is_none()))
+        });
+        require!(
+            Delete,
+            runs || has_spare,
+            "{id} is deleted, and its successor does not run"
+        );
         Ok(())
     }
 
