@@ -5,7 +5,7 @@
 use anyhow::{Result, ensure};
 use decant_tests::{
     Object, Scenario, eventually,
-    harness::Program,
+    harness::{Install, Program},
     kind,
     kubevirt::{Infra, Migration, Pool, Vm},
     run, secs, stays,
@@ -365,6 +365,7 @@ fn hosts_that_could_not_be_emptied_are_named_and_never_cordoned() {
 fn the_api_server_refuses_a_maintenance_that_would_not_mean_what_it_says() {
     run(async {
         let infra = Infra::shared().await?;
+        Install::new(&infra, "typed-maintenances").await?;
         let annotations = json!({"decant.dev/installation": "none"});
         let object =
             |spec| json!({"metadata": {"name": "typed", "annotations": annotations}, "spec": spec});

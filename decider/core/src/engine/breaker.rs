@@ -53,6 +53,14 @@ impl Breaker {
         fallback.cause.is_failed_migration() && Some(fallback.at) > self.reset_at
     }
 
+    /// All that `is_open` can depend on, whoever asks. `None` while one more failure would not open it.
+    pub fn standing(&self, settings: &Settings) -> Option<(usize, usize)> {
+        let failures = self.failures.len().min(settings.breaker_failures);
+        let namespaces = self.namespaces.len().min(settings.breaker_namespaces);
+        (failures + 1 >= settings.breaker_failures && namespaces + 1 >= settings.breaker_namespaces)
+            .then_some((failures, namespaces))
+    }
+
     /// Whether it is open, counting `asking`'s failure even if that has only just been decided.
     pub fn is_open(&self, settings: &Settings, asking: Option<(&VmId, &Fallback)>) -> bool {
         let new = asking

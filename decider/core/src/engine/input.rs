@@ -272,9 +272,10 @@ impl Core {
     }
 
     pub(super) fn change_breaker(&mut self, infra: &InfraName, change: impl FnOnce(&mut Breaker)) {
-        let was_open = self.breaker_is_open(infra);
-        change(&mut self.infra_state(infra).breaker);
-        if self.breaker_is_open(infra) != was_open {
+        let breaker = &mut self.infras.entry(infra.clone()).or_default().breaker;
+        let before = breaker.standing(&self.settings);
+        change(breaker);
+        if breaker.standing(&self.settings) != before {
             self.touch_records_of(infra);
         }
     }

@@ -115,6 +115,8 @@ impl Core {
             if self.lines.shared.insert(guest.clone(), shared.clone()) != Some(shared) {
                 woken = usize::MAX;
             }
+        } else {
+            self.lines.shared.remove(guest);
         }
         let holders = (guest.clone(), Interest::Holder);
         let mut strain = None;

@@ -9,7 +9,6 @@ use jiff::Timestamp;
 
 use crate::{
     GuestId, HostName, VmId,
-    clock::Clock,
     index::{Index, put, retain},
     view::MigrationLimits,
 };
@@ -62,11 +61,11 @@ impl Pacing {
         moved || ends_sooner || old.as_ref().is_some_and(is_inside) != now_inside
     }
 
-    /// The VMs whose VMIMs of ours have no slot of KubeVirt's yet.
+    /// The VMs whose VMIMs have no slot of KubeVirt's yet.
     pub fn pending(&self) -> impl Iterator<Item = &VmId> {
         self.busy
             .iter()
-            .filter(|(_, it)| it.ours && !it.running)
+            .filter(|(_, it)| !it.running)
             .map(|(vm, _)| vm)
     }
 
@@ -75,12 +74,12 @@ impl Pacing {
         vm: &VmId,
         host: &HostName,
         limits: MigrationLimits,
-        clock: &Clock,
+        counts: impl Fn(Timestamp) -> bool,
     ) -> bool {
         let others = self
             .busy
             .iter()
-            .filter(|(id, it)| *id != vm && it.running && !clock.passed(it.window_ends));
+            .filter(|(id, it)| *id != vm && it.running && counts(it.window_ends));
         let hosts: Vec<_> = others.map(|(_, it)| &it.host).collect();
         hosts.len() >= limits.per_cluster
             || hosts.iter().filter(|it| **it == host).count() >= limits.per_host

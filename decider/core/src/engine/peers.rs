@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::Core;
 use crate::{
     EvacuationId, GuestId, HostId, MaintenanceName, VmId,
-    clock::Clock,
+    clock::{Clock, after},
     command::{Issued, Target},
     evacuation::{
         budget::DisruptionBudget,
@@ -110,8 +110,9 @@ impl Peers for Core {
     fn breaker_stops(&self, cx: &Context, fallback: &Fallback) -> bool {
         let state = self.infras.get(&cx.spec.infra);
         state.is_some_and(|it| {
-            it.breaker
-                .is_open(&self.settings, Some((&cx.vm_id, fallback)))
+            // A migration that an emergency has cut short says nothing of KubeVirt.
+            let asking = cx.emergency().is_none().then_some((&cx.vm_id, fallback));
+            it.breaker.is_open(&self.settings, asking)
         })
     }
 
@@ -123,14 +124,22 @@ impl Peers for Core {
             .moved_at(&host.name, limits, now)
     }
 
-    fn slots_are_full(&self, vm: &VmId, host: &HostId, clock: &Clock) -> bool {
+    fn slots_are_full(&self, cx: &Context) -> bool {
+        let host = cx.spec.host();
+        // As in our own line, a migration that overstays counts until the stall time has passed too.
+        let counts = |window_ends: Timestamp| {
+            !cx.clock
+                .passed(after(window_ends.max(cx.started_at), cx.rules.stall))
+        };
         let both = self
             .fleet
             .infras
             .get(&host.infra)
             .zip(self.infras.get(&host.infra));
         both.is_some_and(|(view, state)| {
-            state.pacing.others_fill(vm, &host.name, view.limits, clock)
+            state
+                .pacing
+                .others_fill(&cx.vm_id, &host.name, view.limits, counts)
         })
     }
 

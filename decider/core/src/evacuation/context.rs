@@ -75,7 +75,7 @@ pub(crate) trait Peers {
     /// holds a migration that is inside its window.
     fn line_moved_at(&self, host: &HostId, now: Timestamp) -> Option<Timestamp>;
     /// Other VMs' migrations, inside their windows, fill the slots that this VM could use.
-    fn slots_are_full(&self, vm: &VmId, host: &HostId, clock: &Clock) -> bool;
+    fn slots_are_full(&self, cx: &Context) -> bool;
     /// An unfinished VMIM of ours that no stored record names, or that one followed and gave up on.
     fn stray_migration<'a>(&self, id: &VmId, vm: &'a Vm) -> Option<&'a Migration>;
     fn unseen_infra_since(&self, rules: &Rules) -> Option<Timestamp>;

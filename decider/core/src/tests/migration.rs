@@ -184,3 +184,17 @@ fn a_vmim_that_was_withdrawn_while_the_vm_was_only_observed_does_not_lend_its_na
     assert_eq!(b.state("a"), "Submitted/MigrationPending");
     assert_ne!(b.status("a").migration, first);
 }
+
+#[test]
+fn a_submitted_vm_waits_the_stall_time_behind_migrations_that_overstay() {
+    let mut b = marked(json!({"timeouts": {"submission": "1m"}}), migratable);
+    b.migration("a", MigrationState::Pending);
+    for name in ["x", "y"] {
+        foreign(&mut b, name, MigrationState::Started);
+    }
+    // Their windows, and then the stall time.
+    b.wait("39m");
+    assert_eq!(b.state("a"), "Submitted/MigrationSlot");
+    b.wait("3m");
+    assert_eq!(cause(&b, "a"), Some(FallbackCause::SubmissionTimeout));
+}

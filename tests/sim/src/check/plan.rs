@@ -53,6 +53,7 @@ impl Checker {
             .iter()
             .filter(|it| it.guest == vm.guest && it.removed);
         let unmatched = replaced.any(|it| matches!(it.naming, Naming::Nothing | Naming::Twice));
+        let false_nodes = world.has_false_nodes(vm.guest) && action == PlannedAction::Blocked;
         let mut peers = (0..world.vms.len()).filter(|&it| world.vms[it].guest == vm.guest);
         let keeps_slot = |vm: usize| {
             self.facts.vms[vm].stop.is_some()
@@ -69,6 +70,7 @@ impl Checker {
             happened == action
                 || self.excuses.allow(Excuse::OrderOfMarks, races || contested)
                 || self.excuses.allow(Excuse::SparedByDrain, spared)
+                || self.excuses.allow(Excuse::FalseNodes, false_nodes)
                 || self.excuses.allow(
                     Excuse::SuccessorUnknown,
                     unmatched && action == PlannedAction::Blocked

@@ -295,7 +295,9 @@ impl Checker {
             return stuck.then_some(OrderKind::Cancel);
         }
         let mut seat = world.in_seat(vm.seat).map(|vm| &world.vms[vm]);
+        let intruder = vm.retired && vm.machine.is_none() && !vm.removed;
         let wanted = world.wants_seat(vm.seat)
+            || intruder
             || ((vm.removed || vm.run == Run::Bare) && vm.machine_id.is_none());
         let down_for_good = wanted && !seat.any(|it| it.is_up() && it.labelled);
         // After a scale-down only a whole pool ends the wait.

@@ -190,9 +190,11 @@ impl Case<'_> {
             Some(_) if status.alert && status.deadline().is_none() => true,
             Some(_) => fresh && !status.phase.is_migration(),
         };
+        let running = before.filter(|it| is_same_window(it, status));
+        let latest = end.max(running.and_then(Status::deadline));
         require!(
             Deadlines,
-            right || (status.deadline() <= end && self.in_emergency()),
+            right || (status.deadline() <= latest && self.in_emergency()),
             "{id} has a wrong deadline in {}",
             status.phase
         );

@@ -125,11 +125,12 @@ impl Submitted {
     /// KubeVirt's own evacuations have a priority that nobody else may set, and overtake ours. The
     /// window starts afresh once ours could have a slot.
     fn stands_in_line(&mut self, cx: &Context, it: Running, own: Option<&Migration>) -> bool {
-        let behind = own.is_none_or(|own| own.is_unfinished() && own.held_up.is_none())
-            && !it.vm.unfinished_migrations().any(|it| it.has_target)
-            && cx
-                .peers
-                .slots_are_full(&cx.vm_id, &cx.spec.host(), cx.clock)
+        let behind = own.is_none_or(Migration::is_unfinished)
+            && !it
+                .vm
+                .unfinished_migrations()
+                .any(|it| it.has_target || it.held_up.is_some())
+            && cx.peers.slots_are_full(cx)
             && !cx.is_too_late_to_migrate()
             && !fault!("submission-runs-in-line");
         let expired = self

@@ -1,6 +1,6 @@
 //! No VM is stopped that could have migrated (invariant 1).
 
-use decant_core::VmiUid;
+use decant_core::{VmiUid, record::FallbackCause};
 
 use super::Deed;
 use crate::{
@@ -130,8 +130,20 @@ impl Deed<'_> {
         let window = windows.min().unwrap_or(0);
         // What failed for lack of room says nothing, now that there is room.
         let telling = tries.tries.iter().filter(|it| !it.lacked_room);
+        // One that fails after its window has run out was given up on before.
+        let timed_out = self
+            .checker
+            .versions(self.evacuation)
+            .flat_map(|it| &it.status.fallback)
+            .any(|it| {
+                matches!(
+                    it.cause,
+                    FallbackCause::SubmissionTimeout | FallbackCause::MigrationTimeout
+                )
+            });
         let had_its_window = |it: &Try| {
-            !it.failed && (it.ran >= window - SLACK || it.waited >= terms.submission - SLACK)
+            (timed_out || !it.failed)
+                && (it.ran >= window - SLACK || it.waited >= terms.submission - SLACK)
         };
         let last_try = |it: &Try| {
             it.failed

@@ -114,10 +114,10 @@ impl Checker {
             "{id} is begun too early"
         );
         let known = now - self.view_delay();
-        let ours = self
-            .rolls
-            .hosts()
-            .filter(|(_, host, deleted)| host.phase.is_under_way() && deleted.is_none());
+        // A start that was decided later may have been stored sooner, and was judged then.
+        let ours = self.rolls.hosts().filter(|(_, other, deleted)| {
+            other.phase.is_under_way() && deleted.is_none() && other.started_at <= host.started_at
+        });
         let others = self
             .facts
             .hosts

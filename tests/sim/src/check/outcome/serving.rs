@@ -68,6 +68,14 @@ impl Deed<'_> {
             && views.any(|it| !it.synced || ms(it.since) + MOST_SKEW > self.known)
     }
 
+    /// A Node that names no VM cannot be told from that of a Machine whose VM has been removed.
+    fn nameless_node_stands_in(&self) -> bool {
+        let guest = self.world.vms[self.vm].guest;
+        let mut vms = self.world.vms.iter().filter(|it| it.guest == guest);
+        vms.clone().any(|it| it.naming == Naming::Nothing)
+            && vms.any(|it| it.removed && it.machine.is_some())
+    }
+
     /// `stop` is `None` for a cordon.
     pub(super) fn check_budget(&self, stop: Option<Method>) -> Verdict {
         let (world, checker, vm) = (self.world, self.checker, &self.world.vms[self.vm]);
@@ -118,7 +126,10 @@ impl Deed<'_> {
                 || cordoned
                 || checker.excuse_lease()
                 || self.excuse(Excuse::BudgetStalled, ours == 0 && self.has_stalled())
-                || self.excuse(Excuse::FalseNodes, world.has_false_nodes(vm.guest))
+                || self.excuse(
+                    Excuse::FalseNodes,
+                    world.has_false_nodes(vm.guest) || self.nameless_node_stands_in()
+                )
                 || self.excuse(Excuse::GuestUnseen, self.guest_was_unseen()),
             "{id} is taken down beside {ours} that Decant has and {others} more, and the budget is {budget}"
         );
