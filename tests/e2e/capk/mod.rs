@@ -62,7 +62,7 @@ async fn is_replaced(s: &Scenario, vm: &str) -> Result<()> {
         deletion.cordoned && deletion.pods.is_empty() && !deletion.by.contains("decant"),
         "{deletion:?}"
     );
-    assert_eq!(s.infra.find(kind::VM, &s.namespace, vm).await?, None);
+    s.infra.wait_gone(kind::VM, &s.namespace, vm).await?;
     s.guest()
         .wait_in_service(&format!("{vm}-next"))
         .await

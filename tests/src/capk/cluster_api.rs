@@ -11,6 +11,7 @@ use super::{
 use crate::{Object, kind};
 
 pub const SKIP_DRAIN: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
+const OWNERS: &str = "/metadata/ownerReferences";
 const SKIP_DETACH: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
 
 impl Capk<'_> {
@@ -21,6 +22,9 @@ impl Capk<'_> {
         }
         for machine in infra.list(self.machine_kind, namespace).await? {
             let name = vm_of(&machine);
+            if machine.items(OWNERS).is_empty() {
+                self.give_to_cluster(&machine).await?;
+            }
             match infra.find(kind::KUBEVIRT_MACHINE, namespace, name).await? {
                 _ if annotation(&machine, PAUSED).is_some() => {}
                 None if machine.terminating() => {
@@ -45,6 +49,26 @@ impl Capk<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The Cluster owns a Machine that nothing else does, but is not its controller.
+    async fn give_to_cluster(&self, machine: &Value) -> Result<()> {
+        let mut owners = self.owned_by(Owner::Cluster).await?["ownerReferences"].take();
+        owners[0]["controller"] = false.into();
+        let adopt = |machine: &mut Value| {
+            if machine.items(OWNERS).is_empty() {
+                machine["metadata"]["ownerReferences"] = owners.clone();
+            }
+        };
+        self.pool
+            .infra
+            .update(
+                self.machine_kind,
+                machine.namespace(),
+                machine.name(),
+                adopt,
+            )
+            .await
     }
 
     /// One round of what comes before a deleted Machine's VM goes: hooks, a drain within the PDBs,

@@ -80,6 +80,8 @@ pub struct Capk<'a> {
     remediated: Mutex<Vec<String>>,
     memory: Mutex<pools::Memory>,
     provisioning: Arc<Mutex<upstream::Provisioning>>,
+    /// Held while a successor is made, since nothing would finish one that was dropped half way.
+    succeeding: tokio::sync::Mutex<()>,
 }
 
 impl<'a> Capk<'a> {
@@ -108,6 +110,7 @@ impl<'a> Capk<'a> {
             remediated: Mutex::default(),
             memory: Mutex::default(),
             provisioning: Arc::default(),
+            succeeding: <_>::default(),
         };
         if let Some(real) = &pool.infra.upstream {
             real.ensure_cluster_api(&pool.infra).await?;
@@ -308,6 +311,11 @@ impl<'a> Capk<'a> {
                 self.reconcile_pools().await?;
                 tokio::time::sleep(RESYNC).await;
             }
+        };
+        let work = async {
+            let result = work.await;
+            let _at_rest = self.succeeding.lock().await;
+            result
         };
         tokio::select! {
             result = work => result,

@@ -49,7 +49,7 @@ pub(super) fn pool_of(machine: &Value) -> Option<Owner> {
     }
 }
 
-fn is_detached(machine: &Value) -> bool {
+pub(super) fn is_detached(machine: &Value) -> bool {
     pool_of(machine).is_none() && annotation(machine, "decant.dev/detached").is_some()
 }
 
@@ -166,7 +166,7 @@ impl Capk<'_> {
         .await
     }
 
-    async fn owned_by(&self, owner: Owner) -> Result<Value> {
+    pub(super) async fn owned_by(&self, owner: Owner) -> Result<Value> {
         let owner = self.get_owner(owner).await?;
         Ok(json!({"ownerReferences": [{
             "apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner.name(), "uid": owner.uid(), "controller": true,
@@ -281,6 +281,7 @@ impl Capk<'_> {
     }
 
     async fn succeed(&self, pool: Owner, vm: &str) -> Result<()> {
+        let _succeeding = self.succeeding.lock().await;
         // Creation times are whole seconds, and no real Machine is replaced in its first.
         tokio::time::sleep(secs(1)).await;
         let vm = self

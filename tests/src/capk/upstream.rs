@@ -15,7 +15,10 @@ use futures::StreamExt;
 use kube::runtime::watcher::Event;
 use serde_json::{Value, json};
 
-use super::{Capk, Owner, pools::vm_of};
+use super::{
+    Capk, Owner,
+    pools::{is_detached, vm_of},
+};
 use crate::{
     Cluster, Object,
     cluster::ca_bundle,
@@ -249,7 +252,7 @@ impl Webhook {
             let is_gone = |vm: &String| {
                 machines
                     .iter()
-                    .all(|it| vm_of(it) != vm || it.terminating())
+                    .all(|it| vm_of(it) != vm || it.terminating() || is_detached(it))
             };
             // In a rollout the successor comes first.
             let predecessor = provisioning

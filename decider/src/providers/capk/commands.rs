@@ -28,6 +28,11 @@ use super::{
 };
 
 const AT_ONCE: usize = 16;
+/// A MachineSet applies its labels and owner, with no precondition, to each Machine that it listed
+/// when its reconcile began (`syncMachines`). That write starts its next reconcile, which would undo
+/// a prompt repeat of the detachment too, and so on. So a repeat waits until the Machine has not
+/// changed for this long. A reconcile of a starved Cluster API 1.10 took up to 2 s.
+const DETACH_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
 pub type HttpRequest = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
@@ -92,7 +97,17 @@ impl Commands {
 
     /// Tries a Machine's command, if it has one, against what the watches show now.
     pub fn attempt(&mut self, id: &MachineId, machines: &Machines) {
-        self.attempt_after(Duration::ZERO, id, machines);
+        let command = self.tasks.get(id).map(|task| &task.command);
+        let was_taken_back = matches!(command, Some(MachineCommand::Detach { .. }))
+            && machines
+                .pair(id)
+                .is_some_and(|it| it.machine.detached.is_some());
+        let delay = if was_taken_back {
+            DETACH_AGAIN_AFTER
+        } else {
+            Duration::ZERO
+        };
+        self.attempt_after(delay, id, machines);
     }
 
     fn attempt_after(&mut self, delay: Duration, id: &MachineId, machines: &Machines) {
