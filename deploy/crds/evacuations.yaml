@@ -451,6 +451,11 @@ spec:
               hostCordoned:
                 description: The host has been seen cordoned, so uncordoning it calls the evacuation off.
                 type: boolean
+              hostUnschedulable:
+                description: >-
+                  That was a real cordon, so lifting it calls the evacuation off even if a drain
+                  taint stays.
+                type: boolean
               inheritedCordon:
                 description: CAPK had cordoned the node; Adopted once the cordon carries Decant's mark.
                 enum:

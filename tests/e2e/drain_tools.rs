@@ -60,3 +60,28 @@ fn a_mark_that_kubevirt_would_not_clear_under_its_taint_is_cleared_once_that_has
         Ok(())
     });
 }
+
+#[test]
+fn an_uncordon_calls_the_drain_off_though_the_taint_stays_and_a_cordon_starts_it_again() {
+    run(async {
+        let mut s = Scenario::setup().start().await?;
+        s.add([s.vm("a").not_migratable()]).await?;
+        s.guest().block_drain("a").await?;
+        s.set_taint(0, Some("kubevirt.io/drain")).await?;
+        s.mark_host(0).await?;
+        s.reaches("a", "Draining/PodsBlocked").await?;
+        s.infra.set_cordon(&s.hosts[0], false).await?;
+        s.reaches("a", "Cancelled/HostUncordoned").await?;
+        s.guest().wait_in_service("a").await?;
+
+        // The mark and the taint are both still there for the next leader to find.
+        s.decider.terminate().await?;
+        s.decider.restart().await?;
+        s.synced().await?;
+        s.rests_in("a", "Cancelled").await?;
+
+        s.infra.set_cordon(&s.hosts[0], true).await?;
+        s.wait_count("a", 2).await?;
+        s.reaches("a", "Draining/PodsBlocked").await.map(drop)
+    });
+}

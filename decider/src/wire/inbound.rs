@@ -96,6 +96,7 @@ pub fn infra_update(infra: &InfraName, update: pb::InfraUpdate) -> InfraUpdate {
 fn host(host: &pb::Host) -> Host {
     Host {
         cordoned: host.cordoned,
+        by_taint: !host.drain_taint.is_empty(),
         down: host.down,
         boot_id: name(&host.boot_id),
         memory_bytes: host.memory_bytes,

@@ -43,6 +43,8 @@ items:
     startedAt: "2027-01-04T10:00:00Z"
     phaseSince: "2027-01-04T10:00:00Z"
     migration: decant-1122334455667788
+    hostCordoned: true
+    hostUnschedulable: true
     behindOthers: true
     windowExtended: true
     epoch: 5120

@@ -17,13 +17,13 @@ use crate::{
 
 impl Core {
     pub(super) fn set_host(&mut self, infra: &InfraName, name: HostName, host: Option<Host>) {
-        let cordoned = host.as_ref().map(|it| it.cordoned);
+        let cordoned = host.as_ref().map(|it| (it.cordoned, it.by_taint));
         let old = put(&mut self.fleet.infra_mut(infra).hosts, &name, host);
         let id = HostId {
             infra: infra.clone(),
             name,
         };
-        if old.map(|it| it.cordoned) != cordoned {
+        if old.map(|it| (it.cordoned, it.by_taint)) != cordoned {
             self.touch_host(&id);
         }
         self.dirty.hosts.insert(id);

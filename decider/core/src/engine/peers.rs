@@ -30,6 +30,7 @@ impl Core {
             started_at: record.status.started_at,
             vm: fleet.vm(&vm_id),
             host_cordoned: fleet.is_cordoned(&spec.host()),
+            host_by_taint: fleet.host(&spec.host()).is_some_and(|it| it.by_taint),
             summons: self.summons(&spec.host()),
             infra: fleet.infra_presence(&spec.infra),
             pause: self.pause(&spec.infra),

@@ -30,6 +30,8 @@ pub(crate) struct Context<'a> {
     pub vm: Option<&'a Vm>,
     /// `None` if the host cannot be seen.
     pub host_cordoned: Option<bool>,
+    /// The host counts as cordoned only because of a drain taint.
+    pub host_by_taint: bool,
     pub summons: Option<Summons<'a>>,
     pub infra: Presence,
     pub pause: Option<&'a Order>,

@@ -79,7 +79,10 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
     }
     let (mut facts, mut stage) = stored::read(status);
     phases::note_adoption(&mut facts, cx);
-    facts.host_cordoned |= !status.phase.is_final() && cx.host_cordoned == Some(true);
+    if !status.phase.is_final() && cx.host_cordoned == Some(true) {
+        facts.host_cordoned = true;
+        facts.host_unschedulable |= !cx.host_by_taint;
+    }
     loop {
         emergency::shorten(&mut stage, &mut facts, cx);
         let next = phases::step(&mut stage, &mut facts, cx, has_turn);

@@ -130,6 +130,7 @@ pub(crate) struct Ended {
 #[derive(Clone, Debug)]
 pub(crate) struct Facts {
     pub host_cordoned: bool,
+    pub host_unschedulable: bool,
     pub needs_cordon: bool,
     pub migration: Option<String>,
     pub followed: Option<String>,

@@ -11,6 +11,7 @@ pub(super) fn read(status: &Status) -> (Facts, Stage) {
     let order = |kind| status.ordered(kind).cloned();
     let facts = Facts {
         host_cordoned: status.host_cordoned,
+        host_unschedulable: status.host_unschedulable,
         needs_cordon: status.needs_cordon,
         migration: status.migration.clone(),
         followed: status.followed.clone(),
@@ -147,6 +148,7 @@ fn read_restart(status: &Status) -> Stage {
 pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
     let Facts {
         host_cordoned,
+        host_unschedulable,
         needs_cordon,
         migration,
         followed,
@@ -166,6 +168,7 @@ pub(super) fn write(facts: &Facts, stage: &Stage, status: &mut Status) {
         orders: _,
     } = facts.clone();
     status.host_cordoned = host_cordoned;
+    status.host_unschedulable = host_unschedulable;
     status.needs_cordon = needs_cordon;
     status.migration = migration;
     status.followed = followed;

@@ -10,6 +10,8 @@ const SCHEDULABLE: &str = "kubevirt.io/schedulable";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
     pub cordoned: bool,
+    /// It counts as cordoned only because of a drain taint.
+    pub by_taint: bool,
     /// Its Node is not Ready.
     pub down: bool,
     /// Empty from an actuator that knows no maintenances.

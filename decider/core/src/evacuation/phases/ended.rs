@@ -52,6 +52,14 @@ pub(super) fn migrated(facts: &Facts, vmi: &Vmi) -> Next {
     }
 }
 
+/// An uncordon is someone's word that the drain is off, which a drain taint left behind does not undo.
+fn is_cordoned(facts: &Facts, cx: &Context) -> Option<bool> {
+    if facts.host_unschedulable && cx.host_by_taint {
+        return Some(false);
+    }
+    cx.host_cordoned
+}
+
 pub(super) fn called_off(
     facts: &Facts,
     cx: &Context,
@@ -63,7 +71,7 @@ pub(super) fn called_off(
             format!("{} cancelled it: {}", order.by, order.reason),
         ));
     }
-    let (reason, message) = if facts.host_cordoned && cx.host_cordoned == Some(false) {
+    let (reason, message) = if facts.host_cordoned && is_cordoned(facts, cx) == Some(false) {
         (Reason::HostUncordoned, "the host was uncordoned")
     } else if facts
         .maintenance
@@ -113,15 +121,18 @@ pub(super) fn cancel((reason, message): (Reason, String), vmi: &Vmi) -> Next {
 
 impl Ended {
     /// Forgets a left mark once it has gone, or once it stands for a new drain.
-    pub(super) fn step(&mut self, cx: &Context) -> Next {
+    pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
         let vmi = cx
             .running()
             .map(|it| it.vmi)
             .filter(|vmi| !cx.has_left(vmi));
         self.left_mark.take_if(|left| {
-            left.host_was_schedulable |= cx.host_cordoned == Some(false);
+            // Once the old taint has gone too, a new one stands for a new drain.
+            facts.host_unschedulable &= cx.host_cordoned != Some(false);
+            let cordoned = is_cordoned(facts, cx);
+            left.host_was_schedulable |= cordoned == Some(false);
             vmi.is_none_or(|vmi| vmi.mark.as_ref() != Some(&left.mark))
-                || (left.host_was_schedulable && cx.host_cordoned == Some(true))
+                || (left.host_was_schedulable && cordoned == Some(true))
         });
         Next::Rest
     }

@@ -48,7 +48,7 @@ pub(super) fn step(stage: &mut Stage, facts: &mut Facts, cx: &Context, has_turn:
         Stage::Drained(stage) => before_delete(facts, cx, |facts, it| stage.step(facts, cx, it)),
         Stage::Deleting(stage) => stage.step(facts, cx),
         Stage::Returning(stage) => stage.step(facts, cx),
-        Stage::Ended(stage) => stage.step(cx),
+        Stage::Ended(stage) => stage.step(facts, cx),
     }
 }
 

@@ -49,6 +49,9 @@ pub struct Status {
     /// The host has been seen cordoned, so uncordoning it calls the evacuation off.
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_cordoned: bool,
+    /// That was a real cordon, so lifting it calls the evacuation off even if a drain taint stays.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub host_unschedulable: bool,
     /// The mark may not stand for a drain, so the VM is restarted only once the host is cordoned.
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs_cordon: bool,
@@ -173,6 +176,7 @@ impl Status {
             phase_since: now,
             finished_at: None,
             host_cordoned: false,
+            host_unschedulable: false,
             needs_cordon: false,
             migration: None,
             followed: None,

@@ -165,6 +165,7 @@ impl DryRun {
                 subject.host.name.clone(),
                 Some(Host {
                     cordoned: true,
+                    by_taint: false,
                     ..host
                 }),
             )];
