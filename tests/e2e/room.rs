@@ -1,13 +1,15 @@
 //! No VM is taken down unless a host will take it and KubeVirt will start it.
 
 use anyhow::{Result, ensure};
-use decant_tests::{Object, Scenario, eventually, kubevirt::Settings, run, secs, stays};
+use decant_tests::{Object, Scenario, eventually, run, secs, stays};
 use serde_json::json;
 
 use crate::support::*;
 
 /// Less than the 1Gi of a VM.
 const FULL: &str = "512Mi";
+/// Enough for one, with the 322Mi that the real KubeVirt adds to its pod, and not for two.
+const ONE_PLACE: &str = "1536Mi";
 
 /// Waits until `decant plan` of some hosts exits so, and says this.
 async fn plan_says(s: &Scenario, hosts: &[usize], code: i32, words: &str) -> Result<()> {
@@ -50,10 +52,10 @@ fn without_room_a_vm_keeps_serving_and_goes_on_by_itself_when_room_appears() {
         s.set_memory(1, FULL).await?;
         plan_says(&s, &[0], 3, "short of memory").await?;
         s.mark_host(0).await?;
-        is_kept(&s, "a", "NoRoom", "1 short of memory (it needs 1Gi)").await?;
+        is_kept(&s, "a", "NoRoom", "1 short of memory (it needs 1").await?;
         assert_eq!(s.guest().cordoned().await?, NONE);
 
-        s.set_memory(1, "1Gi").await?;
+        s.set_memory(1, ONE_PLACE).await?;
         s.reaches("a", "Restarted/Recovered").await?;
         assert_drained_first(&s, "a");
         Ok(())
@@ -66,7 +68,7 @@ fn a_plan_is_blocked_when_its_hosts_together_leave_no_room() {
         let s = Scenario::setup().hosts(3).start().await?;
         s.add([s.vm("a").not_migratable(), s.vm("b").not_migratable().on(1)])
             .await?;
-        s.set_memory(2, "1536Mi").await?;
+        s.set_memory(2, ONE_PLACE).await?;
         plan_says(&s, &[0], 0, "restart").await?;
         plan_says(&s, &[1], 0, "restart").await?;
         plan_says(&s, &[0, 1], 3, "short of memory").await?;
@@ -102,7 +104,7 @@ fn of_several_vms_only_as_many_go_as_there_are_places() {
             .await?;
         let names = ["a", "b", "c"];
         s.add(names.map(|name| s.vm(name).not_migratable())).await?;
-        s.set_memory(1, "1536Mi").await?;
+        s.set_memory(1, ONE_PLACE).await?;
         s.mark_host(0).await?;
         let first = s.first_to_reach(&names, "Restarted/Recovered").await?;
         for other in names.into_iter().filter(|name| *name != first) {
@@ -130,8 +132,9 @@ fn a_vm_that_fits_anywhere_does_not_take_the_only_host_of_one_that_is_down() {
         s.add([picky, s.vm("restarts").not_migratable(), s.vm("migrates")])
             .await?;
         // The scheduler would choose the emptier host, which holds one VM.
-        s.set_memory(1, "2047Mi").await?;
-        s.set_memory(2, "2Gi").await?;
+        let two = 2 * s.memory_of("picky").await?;
+        s.set_memory(1, &(two - 1).to_string()).await?;
+        s.set_memory(2, &two.to_string()).await?;
         s.change("picky", |vm| vm.shutdown = None);
         s.infra.set_cordon(&s.hosts[0], true).await?;
         s.evict("picky").await?;
@@ -202,17 +205,14 @@ fn a_migratable_vm_without_room_is_migrated_when_room_comes_back() {
     run(async {
         let policy = json!({"timeouts": {"stall": "2s", "drain": "1s"}});
         let s = Scenario::setup().policy(policy).start().await?;
-        s.configure(Settings {
-            unschedulable_timeout: secs(1),
-            ..Settings::default()
-        });
+        s.set_unschedulable_timeout(secs(1));
         s.add([s.vm("a")]).await?;
         s.set_memory(1, FULL).await?;
         s.mark_host(0).await?;
         is_kept(&s, "a", "NoRoom", "short of memory").await?;
         // Long enough for the line to stall, and for a target pod to be given up.
         tokio::time::sleep(secs(5)).await;
-        s.set_memory(1, "1Gi").await?;
+        s.set_memory(1, ONE_PLACE).await?;
         s.reaches("a", "Migrated").await?;
         let writes = s
             .guest()

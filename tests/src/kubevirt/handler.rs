@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    Migration,
+    Migration, Settings,
     admission::{self, allow, deny, rewrite},
     migration,
     state::{Space, set_phase},
@@ -25,6 +25,7 @@ use crate::{
 };
 
 const STATE: &str = "/status/migrationState";
+const UNSCHEDULABLE_TIMEOUT: &str = "kubevirt.io/migrationUnschedulablePodTimeoutSeconds";
 const JOB: &str = "kubevirt.io/migrationJobUID";
 
 /// Admits a launcher pod. That is where a VM's first host is chosen, and where a migration is kept
@@ -292,6 +293,14 @@ pub(super) async fn run_vmim(space: Arc<Space>, vmim: Arc<Value>) -> Result<()> 
     pool.memory()
         .submitted
         .insert(vmim.uid().into(), tokio::time::Instant::now());
+    let timeout = pool.memory().settings.unschedulable_timeout;
+    if timeout != Settings::default().unschedulable_timeout {
+        let seconds = timeout.as_secs().to_string();
+        let set = |vmim: &mut Value| {
+            vmim["metadata"]["annotations"][UNSCHEDULABLE_TIMEOUT] = seconds.as_str().into();
+        };
+        space.edit(kind::VMIM, &vmim, set).await?;
+    }
     let knobs = || pool.knobs(vmim.text("/spec/vmiName"), |vm| vm.migration);
     let release = async {
         if knobs().held_up_by.is_some() || knobs().starts_after.is_none_or(|it| !it.is_zero()) {

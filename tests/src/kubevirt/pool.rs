@@ -1,6 +1,9 @@
 //! One test's share of an infra cluster.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -116,6 +119,11 @@ impl Pool {
         self.state.wake();
     }
 
+    /// The one setting that the real KubeVirt also takes for each VMIM.
+    pub fn set_unschedulable_timeout(&self, timeout: Duration) {
+        self.state.memory().settings.unschedulable_timeout = timeout;
+    }
+
     /// Writes the pool's migration limits into a KubeVirt CR. That is cluster-wide, so the infra
     /// cluster must be the test's own.
     pub async fn publish_limits(&self) -> Result<()> {
@@ -223,6 +231,23 @@ impl Pool {
     pub async fn reboot(&self, host: usize) -> Result<()> {
         self.take_down(host).await?;
         self.bring_back(host).await
+    }
+
+    /// The bytes that a VM's launcher pod requests. The real KubeVirt adds to the guest's memory.
+    pub async fn memory_of(&self, name: &str) -> Result<u64> {
+        let pod = self.launcher(name).await?;
+        let containers = ["/spec/containers", "/spec/initContainers"].map(|it| pod.items(it));
+        let bytes = |container: &Value| {
+            let size = container.text("/resources/requests/memory");
+            let units = [("Gi", 1 << 30), ("Mi", 1 << 20), ("M", 1_000_000), ("", 1)];
+            let parse =
+                |(suffix, unit)| Some(size.strip_suffix(suffix)?.parse::<u64>().ok()? * unit);
+            units
+                .into_iter()
+                .find_map(parse)
+                .with_context(|| format!("cannot read the size {size:?}"))
+        };
+        containers.into_iter().flatten().map(bytes).sum()
     }
 
     /// Makes this a host's only taint, or with `None` removes all.
@@ -356,13 +381,16 @@ impl Pool {
             .await
     }
 
-    async fn evict_annotated(&self, name: &str, annotations: Value) -> Result<String> {
+    async fn launcher(&self, name: &str) -> Result<Value> {
         let vmi = self.vmi(name).await?;
         let pods = self.infra.pods_on(vmi.text("/status/nodeName")).await?;
-        let pod = pods
-            .iter()
+        pods.into_iter()
             .find(|pod| pod["metadata"]["annotations"][vmi::DOMAIN] == name && !pod.finished())
-            .with_context(|| format!("{name} has no launcher pod"))?;
+            .with_context(|| format!("{name} has no launcher pod"))
+    }
+
+    async fn evict_annotated(&self, name: &str, annotations: Value) -> Result<String> {
+        let pod = self.launcher(name).await?;
         let eviction = json!({
             "apiVersion": "policy/v1", "kind": "Eviction",
             "metadata": {"name": pod.name(), "annotations": annotations},

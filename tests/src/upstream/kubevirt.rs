@@ -179,6 +179,7 @@ impl Upstream {
         // Pools share the cluster, so only the limit for each host should bind.
         let configuration = json!({
             "migrations": {"parallelMigrationsPerCluster": 100},
+            "developerConfiguration": {"featureGates": ["HostDisk"]},
         });
         let settings =
             json!({"metadata": {"name": "kubevirt"}, "spec": {"configuration": configuration}});

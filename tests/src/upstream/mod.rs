@@ -74,10 +74,11 @@ impl Upstream {
     /// A cluster that can pass requests on to virt-api, with the CRDs that the folder has.
     pub(crate) async fn start_cluster(&self) -> Result<Cluster> {
         let cluster = Cluster::start_with("infra", &kubevirt::AGGREGATION).await?;
+        // The first CRD of a name stays, and a program works only with its own.
         let folders = [
-            "crds",
             "cluster-api-config/crd/bases",
             "capk-config/crd/bases",
+            "crds",
         ];
         let folders = folders.map(|name| self.folder.join(name));
         let present: Vec<&Path> = folders
