@@ -45,6 +45,7 @@ pub struct Term {
     ended_at: Option<Ms>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "most events are inputs")]
 pub enum Event {
     Begin,
     End,

@@ -206,7 +206,8 @@ fn a_tenants_ready_skips_its_times_and_never_its_budget() {
 
 #[test]
 fn a_host_whose_drain_could_not_finish_is_passed_over_with_an_alert() {
-    let cases: [(&str, fn(&mut Vm)); 4] = [
+    type Shape = fn(&mut Vm);
+    let cases: [(&str, Shape); 4] = [
         ("NoRoom", |vm| {
             vm.preflight.as_mut().unwrap().room = Room::None("no memory".to_owned())
         }),
