@@ -121,13 +121,12 @@ async fn by_maintenance(s: &Scenario) -> Result<()> {
         .args(["maintenance", "status", "roll", "--watch"])
         .stdout(std::process::Stdio::null());
     let rolled = async {
-        Ok(ensure!(
-            follow.status().await?.success(),
-            "the roll did not end"
-        ))
+        ensure!(follow.status().await?.success(), "the roll did not end");
+        Ok(())
     };
     let rebooted = s.rebooting(REBOOT, rolled).await?;
-    Ok(ensure!(rebooted.len() == HOSTS, "rebooted: {rebooted:?}"))
+    ensure!(rebooted.len() == HOSTS, "rebooted: {rebooted:?}");
+    Ok(())
 }
 
 async fn by_script(s: &Scenario) -> Result<()> {

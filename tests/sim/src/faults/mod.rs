@@ -154,8 +154,16 @@ impl Sim {
             let fault = agenda.pick(&storm.kinds);
             let vms = self.world.vms.iter().enumerate();
             let peers = vms.filter(|(_, it)| it.guest == self.world.vms[vm].guest && !it.neighbour);
+            let newest = peers.clone().next_back().map_or(vm, |it| it.0);
             let peer = agenda.any(peers).map_or(vm, |it| it.0);
-            let victim = agenda.pick(&[vm, vm, peer]);
+            // A detached Machine has most to lose by its successor.
+            let mut machine = self.world.vms[vm].machine.iter();
+            let likely = if machine.any(|it| it.detached.is_some()) {
+                newest
+            } else {
+                vm
+            };
+            let victim = agenda.pick(&[vm, likely, peer]);
             agenda.at(at, Aimed(fault, victim));
         }
     }
