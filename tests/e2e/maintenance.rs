@@ -268,7 +268,8 @@ fn a_freeze_keeps_a_host_uncordoned_until_an_emergency_goes_past_it_and_past_hol
             "2100-01-01T00:00:00Z"
         );
         stays("nothing is cordoned", secs(2), async || {
-            Ok(ensure!(cordoned(&s).await?.is_empty()))
+            ensure!(cordoned(&s).await?.is_empty());
+            Ok(())
         })
         .await?;
 

@@ -35,7 +35,8 @@ fn a_force_that_is_sent_again_does_not_cut_its_own_drain_short() {
         s.decider.restart().await?;
         s.synced().await?;
         assert_eq!(force(&s, "firmware").await?, 1);
-        s.rests_in("a", "Draining/PodsBlocked").await?;
+        // The new leader may first store that it has not heard from the guest yet.
+        s.rests_in("a", "Draining").await?;
         assert_eq!(s.deleted(), NONE);
 
         s.guest().set_hold("a", false).await?;

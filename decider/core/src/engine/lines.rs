@@ -101,6 +101,9 @@ impl Core {
                     .nth(HEAD - usize::from(!present));
                 self.dirty.vms.extend(moved.map(|(_, vm, _)| vm.clone()));
                 self.dirty.guests.insert(line.0);
+            } else if line.1 == Interest::Holder && present {
+                // The strain is kept only while a holder listens.
+                self.dirty.guests.insert(line.0);
             }
         }
     }

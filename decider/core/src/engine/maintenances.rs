@@ -252,6 +252,18 @@ impl Core {
         let may_start = active.iter().all(|it| it.stored.status.epoch == self.epoch);
         active.sort_by_key(|it| (it.stored.spec.within.is_none(), it.stored.status.started_at));
         let clock = Clock::new(now);
+        for entry in &active {
+            // Steering begins at this time, also while a write is under way.
+            let Maintenance { spec, status, .. } = &*entry.stored;
+            if spec
+                .not_before
+                .is_some_and(|time| clock.passed(time) && time >= entry.written_at)
+            {
+                self.dirty
+                    .hosts
+                    .extend(status.hosts.iter().map(|it| entry.host_id(it)));
+            }
+        }
         let idle = active.iter().filter(|it| !it.writing);
         let writes = idle
             .filter_map(|it| self.step_maintenance(it, may_start, rest, &clock))
@@ -285,16 +297,7 @@ impl Core {
             let infra = entry.infra.clone();
             self.request_survey(HostId { infra, name }, request);
         }
-        // Steering begins at this time.
-        if stored
-            .spec
-            .not_before
-            .is_some_and(|time| clock.passed(time) && time >= entry.written_at)
-        {
-            self.dirty
-                .hosts
-                .extend(stored.status.hosts.iter().map(|it| entry.host_id(it)));
-        }
+
         let can_wait = || {
             status.decides_as(&stored.status)
                 && !clock.passed(after(entry.written_at, SHOW_INTERVAL + rest * 10))

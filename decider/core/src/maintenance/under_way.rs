@@ -27,7 +27,7 @@ pub(super) fn step(status: &mut HostStatus, cx: &Context) {
         let Some(mut wait) = wait else { continue };
         // Evacuations have deadlines of their own, and a release comes when the work is done.
         let has_limit = match &wait {
-            Wait::AwaitingRelease | Wait::AwaitingGuest { .. } => false,
+            Wait::AwaitingRelease => false,
             Wait::VmsLeft { .. }
                 if cx
                     .core

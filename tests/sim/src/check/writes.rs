@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use decant_core::{
     command::{Action, NodeIntent, Target},
+    machine::Machine,
     policy::FallbackMode,
     record::{FallbackCause, LastMigration, OrderKind, Phase, Reason, Record, Status},
     view::{MigrationState, Outcome, Owner, Vm},
@@ -485,7 +486,7 @@ impl Case<'_> {
         Ok(())
     }
 
-    /// A detached Machine goes only while a newer one runs, unless its pool has been scaled down.
+    /// A detached Machine goes only while a newer one runs, unless its pool is whole without it.
     fn check_successor(&self, world: &World) -> Verdict {
         let Record { id, spec, status } = self.record;
         let Some(detached) = status.detached.as_ref().filter(|_| !self.is_forced()) else {
@@ -498,6 +499,23 @@ impl Case<'_> {
             })
         };
         let runs = self.known.vms.values().any(|vm| is_newer(vm) && vm.is_up());
+        let own = world.find_vm(&spec.vm()).map(|vm| &world.vms[vm]);
+        let is_whole = own.is_none_or(|own| {
+            let in_pool = |it: &Machine| {
+                it.guest == spec.guest
+                    && it.pool.as_ref() == Some(&detached.pool)
+                    && !it.deleting
+                    && it.detachment.is_none()
+            };
+            let machines = self
+                .known
+                .vms
+                .values()
+                .filter(|vm| vm.is_up())
+                .filter_map(|vm| self.known.machines.get(&vm.machine()?));
+            let asked = world.replicas(own.guest).get(own.pool()).copied();
+            machines.filter(|it| in_pool(it)).count() >= asked.unwrap_or(0)
+        });
         let has_spare = world.vms.iter().any(|it| {
             it.id.namespace == spec.guest.namespace
                 && (it.retired
@@ -508,7 +526,7 @@ impl Case<'_> {
         });
         require!(
             Delete,
-            runs || has_spare,
+            runs || is_whole || has_spare,
             "{id} is deleted, and its successor does not run"
         );
         Ok(())

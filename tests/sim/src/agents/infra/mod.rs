@@ -252,10 +252,12 @@ impl Sim {
                 let marked = |state: &VmState| state.vmi().is_some_and(|vmi| vmi.mark.is_some());
                 let was_marked = marked(state);
                 state.seen = seen;
-                if !was_marked && marked(state) && self.agenda.percent(20) {
-                    state.checked = false;
-                    let checked = (infra, Event::Checked(vm));
-                    self.agenda.after(1..3 * SECOND, checked);
+                if !was_marked && marked(state) {
+                    state.checked = !self.agenda.percent(20);
+                    if !state.checked {
+                        let checked = (infra, Event::Checked(vm));
+                        self.agenda.after(1..3 * SECOND, checked);
+                    }
                 }
                 vm
             }

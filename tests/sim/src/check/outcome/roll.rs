@@ -131,10 +131,13 @@ impl Checker {
             .filter(|it| it.infra == id.infra)
             .collect();
         let places = spec.places(it.status.hosts.len()).unwrap_or(0);
+        // An emergency may join a drain whose start is still on its way into the store.
         let shared = self
             .rolls
             .hosts()
-            .filter(|(it, host, _)| host_id(it, host) == id && host.started_at.is_some())
+            .filter(|(it, host, _)| {
+                host_id(it, host) == id && (host.started_at.is_some() || spec.within.is_some())
+            })
             .count()
             > 1;
         require!(

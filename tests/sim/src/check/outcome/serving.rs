@@ -109,10 +109,15 @@ impl Deed<'_> {
                 && !is_new(seat)
         });
         let (ours, others) = (ours.len(), others.count());
+        // The tenant has passed off another node, which may be down already, as this VM's.
+        let mut named = checker
+            .versions(self.evacuation)
+            .flat_map(|it| &it.status.node);
+        let mistaken = forged && named.any(|it| Some(&it.name) != vm.node.as_ref());
         let (id, budget) = (&vm.id, checker.facts.guests[vm.guest].budget());
         require!(
             Serving,
-            ours < budget || checker.excuse_lease(),
+            ours < budget || checker.excuse_lease() || self.excuse(Excuse::FalseNodes, mistaken),
             "{id} is taken down beside {ours} that Decant has, and the budget is {budget}"
         );
         let since = self.slot_taken_at() - checker.view_delay();
