@@ -265,9 +265,13 @@ impl Core {
             }
         }
         let idle = active.iter().filter(|it| !it.writing);
-        let writes = idle
+        let writes: Vec<_> = idle
             .filter_map(|it| self.step_maintenance(it, may_start, rest, &clock))
             .collect();
+        // What one has sent counts for the others already.
+        if !writes.is_empty() && active.len() > 1 {
+            clock.wake_at(after(now, rest.max(REST_PER_HOST)));
+        }
         self.timers.set(&Timer::Maintenances, clock.wake());
         writes
     }

@@ -112,7 +112,9 @@ fn vms_left(id: &HostId, cx: &Context) -> Option<Wait> {
         let (state, alert) = match (record, Unhandled::of(vm), vm.lack_of_room()) {
             (Some(it), ..) => (
                 it.status.message.clone(),
-                it.status.alert || it.status.reason == Reason::Observing,
+                it.status.alert
+                    || it.status.reason == Reason::Observing
+                    || is_behind_an_alert(it, cx),
             ),
             (None, Some(Unhandled::KilledUndrained) | None, None) => {
                 ("it is being evicted".to_owned(), false)
@@ -130,6 +132,13 @@ fn vms_left(id: &HostId, cx: &Context) -> Option<Wait> {
         state,
         alert,
     })
+}
+
+/// It waits for a slot whose holder needs a person.
+fn is_behind_an_alert(record: &Record, cx: &Context) -> bool {
+    let mut holders = cx.core.cache.holders(&record.spec.guest);
+    matches!(record.status.reason, Reason::Budget | Reason::Quorum)
+        && holders.any(|it| it.record.status.alert)
 }
 
 fn pods_left(report: Option<&Report>) -> Wait {

@@ -437,3 +437,21 @@ fn the_forecast_widens_as_hosts_are_done_and_names_what_blocks() {
     );
     assert_eq!(plan.guests[&guest_of("w.a")].restart, 1);
 }
+
+#[test]
+fn a_host_alerts_while_its_vm_waits_behind_a_node_that_is_overdue() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h1", &["a", "b"], stuck);
+    b.cordon("spare", false);
+    b.start("m", json!({"hosts": ["h1"]}));
+    b.drained("a");
+    b.new_vmi("a");
+    b.node("a", |node| node.ready = false);
+    b.wait("1m");
+    b.play();
+    assert_eq!(b.state("b"), "Waiting/Budget");
+    assert!(!b.host_status("m", "h1").alert);
+    b.wait("15m");
+    b.play();
+    assert!(b.host_status("m", "h1").alert);
+}
