@@ -125,7 +125,7 @@ impl Core {
         let mut strain = None;
         if self.lines.places.has(&holders) {
             let it = self.budget(guest);
-            let others_down = it.others_down + it.cordoned_holders().count();
+            let others_down = it.others_down + it.holders_down_anyway().count();
             let strained = others_down > 0 || it.held.vms.len() > it.limit;
             strain = strained.then(|| Strain {
                 others_down,

@@ -22,8 +22,8 @@ pub(crate) struct Holder {
     pub control_plane: bool,
     /// Its delete is commanded or done, or its node has failed by itself.
     pub taken_down: bool,
-    /// Its node has someone else's cordon, and would be down even if it gave its slot back.
-    pub cordoned_by_others: bool,
+    /// Someone else has cordoned or deleted its node, which would be down even if it gave its slot back.
+    pub down_anyway: bool,
     /// Its successor is being made first, and is no loss to the guest while it starts.
     pub surging: bool,
     pub catching_up: bool,
@@ -191,12 +191,12 @@ impl DisruptionBudget {
         self.others_down.saturating_sub(counted.into())
     }
 
-    /// The holders that are not taken down, and whose nodes others have cordoned.
-    pub fn cordoned_holders(&self) -> impl Iterator<Item = &VmId> {
+    /// The holders that are not taken down, and whose nodes others have cordoned or deleted.
+    pub fn holders_down_anyway(&self) -> impl Iterator<Item = &VmId> {
         let holders = self
             .holders
             .iter()
-            .filter(|it| it.cordoned_by_others && !self.taken_down.vms.contains(&it.vm));
+            .filter(|it| it.down_anyway && !self.taken_down.vms.contains(&it.vm));
         holders.map(|it| &it.vm)
     }
 

@@ -339,3 +339,14 @@ fn a_draining_node_that_its_tenant_had_cordoned_counts_at_anothers_delete() {
         ["Draining/Budget", "Draining/Evicting"]
     );
 }
+
+#[test]
+fn a_draining_node_that_someone_has_deleted_counts_at_anothers_delete() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2}));
+    b.add("h", &["a", "b", "c"], stuck);
+    b.mark(&["b", "a"]);
+    b.tell(Input::GuestUpdate(guest_of("b"), vec![("b".into(), None)]));
+    b.node("c", |node| node.cordoned = true);
+    b.drained("a");
+    assert_eq!(b.shown("a"), "Draining/Budget");
+}

@@ -324,7 +324,14 @@ impl Checker {
         let verdict = store.records().try_for_each(|Record { id, spec, status }| {
             let vm = world.find_vm(&spec.vm()).map(|vm| &world.vms[vm]);
             let marked = vm.and_then(|vm| vm.vmi.as_ref()?.mark).is_some();
-            let kept = status.phase == Phase::Cancelled && marked;
+            // What it claims must not be removed as the surplus of a detachment that was called off.
+            let is_claim = status.phase == Phase::Replaced
+                && store.records().any(|it| {
+                    it.spec.guest == spec.guest
+                        && it.status.phase == Phase::Cancelled
+                        && it.status.detached.is_some()
+                });
+            let kept = (status.phase == Phase::Cancelled && marked) || is_claim;
             require!(
                 Ends,
                 kept,

@@ -77,7 +77,7 @@ impl<'a> Candidate<'a> {
     pub(super) fn others_down(&self) -> usize {
         let (budget, vm) = (self.budget(), &self.cx.vm_id);
         let cordoned = budget
-            .cordoned_holders()
+            .holders_down_anyway()
             .filter(|it| self.at_delete && *it != vm);
         budget.others_down_besides(self.cx.guest, vm) + cordoned.count()
     }

@@ -6,7 +6,7 @@ use super::Deed;
 use crate::{
     agenda::{Ms, SECOND},
     check::{Excuse, Verdict, require},
-    world::{Stage, VmimId, World},
+    world::{Naming, Stage, VmimId, World},
 };
 
 /// Of a window, this much may go on storing it, on dialling, and on clocks that differ.
@@ -38,7 +38,7 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
-    /// It was made under a cordon, or with no Node to cordon.
+    /// It was made under a cordon, or with no Node that could be found to cordon.
     cordoned: bool,
     /// It had not ended when the node's last pod left.
     outlasted_drain: bool,
@@ -71,7 +71,8 @@ impl Tries {
             }
         }
         let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
-        let cordoned = world.node_of(index).is_none_or(|node| node.shown.cordoned);
+        let cordoned = world.node_of(index).is_none_or(|node| node.shown.cordoned)
+            || matches!(vm.naming, Naming::Nothing | Naming::Twice);
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {
@@ -114,6 +115,15 @@ impl Try {
 }
 
 impl Deed<'_> {
+    /// There is one try after the drain. Where room is unchecked, nothing says that it has come since.
+    fn last_try_lacked_room(&self) -> bool {
+        let mut versions = self.checker.versions(self.evacuation);
+        let last = self.checker.facts.vms[self.vm].tries.tries.last();
+        !self.world.infras[self.world.vms[self.vm].infra].checks_room
+            && last.is_some_and(|it| it.lacked_room)
+            && versions.any(|it| it.status.last_migration.is_some())
+    }
+
     pub(super) fn check_migration(&self) -> Verdict {
         let (vm, facts) = (&self.world.vms[self.vm], &self.checker.facts.vms[self.vm]);
         let (id, terms) = (&vm.id, &self.checker.facts.guests[vm.guest].terms);
@@ -151,7 +161,8 @@ impl Deed<'_> {
                     || (it.cordoned && telling.clone().count() == 1))
         };
         let tried = telling.clone().any(|it| had_its_window(it) || last_try(it))
-            || telling.clone().filter(|it| it.failed).count() >= terms.attempts;
+            || telling.clone().filter(|it| it.failed).count() >= terms.attempts
+            || self.last_try_lacked_room();
         let stalled = self.has_stalled()
             && telling
                 .clone()
