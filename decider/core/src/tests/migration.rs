@@ -198,3 +198,20 @@ fn a_submitted_vm_waits_the_stall_time_behind_migrations_that_overstay() {
     b.wait("3m");
     assert_eq!(cause(&b, "a"), Some(FallbackCause::SubmissionTimeout));
 }
+
+#[test]
+fn a_try_after_the_drain_that_is_withdrawn_for_lack_of_room_is_made_again() {
+    let mut b = marked(json!({}), stuck);
+    b.vmi("a", |vmi| vmi.hotplug_blocks_migration = true);
+    b.drained("a");
+    b.vmi("a", |vmi| {
+        (vmi.not_migratable, vmi.hotplug_blocks_migration) = (None, false)
+    });
+    b.migration("a", MigrationState::Pending);
+    b.preflight("a", |it| it.room = Room::None("no memory".to_owned()));
+    assert_eq!(b.state("a"), "Waiting/NoRoom");
+    b.preflight("a", |it| it.room = Room::Fits);
+    b.migration("a", MigrationState::Failed);
+    b.drained("a");
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}

@@ -61,7 +61,13 @@ impl Drained {
             Next::Enter(_, Wait::FallingBack(cause) | Wait::MigratingAgain(cause)) => {
                 draining::resume(cx, cause)
             }
-            Next::Enter(_, wait) => draining::resume(cx, wait.message()),
+            Next::Enter(_, wait) => {
+                // One that is withdrawn for lack of room is no try. Where only a VMIM can ask for room, it has to count.
+                if matches!(wait, Wait::NoRoom(_)) && !facts.attempts.lacked_room {
+                    facts.attempts.after_drain = false;
+                }
+                draining::resume(cx, wait.message())
+            }
             Next::Become(_) | Next::End(..) | Next::Rest => next,
         }
     }
