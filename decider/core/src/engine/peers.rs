@@ -73,7 +73,7 @@ impl Peers for Core {
     fn is_superseded(&self, spec: &Spec) -> bool {
         self.cache
             .of_vm(&spec.vm())
-            .any(|it| it.spec().attempt > spec.attempt && it.base.is_restarting())
+            .any(|it| it.spec().attempt > spec.attempt && it.base.is_returning())
     }
 
     fn maintenance_has_let_go(&self, name: &MaintenanceName, host: &HostId) -> bool {

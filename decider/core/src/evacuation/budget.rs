@@ -127,7 +127,15 @@ impl DisruptionBudget {
                 .joining_machines
                 .iter()
                 .filter(|id| !guest.vms_by_machine.has(id));
-            missing = counts.nodeless_vms.len() + unbuilt.count() + unmade;
+            // A Machine that has lost its VM is missing, unless a Node that fits no VM may be its own.
+            let vmless = counts
+                .wanted_machines
+                .iter()
+                .filter(|id| !guest.vms_by_machine.has(id));
+            let strays =
+                (present + counts.nodeless_vms.len()).saturating_sub(counts.wanted_vms.len());
+            let unbuilt = unbuilt.count().max(vmless.count().saturating_sub(strays));
+            missing = counts.nodeless_vms.len() + unbuilt + unmade;
         } else {
             let ours_in =
                 |vms: &imbl::OrdSet<VmId>| held.vms.iter().filter(|it| vms.contains(*it)).count();

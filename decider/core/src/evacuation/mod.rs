@@ -229,8 +229,8 @@ impl Evacuation {
         !follows && self.facts.followed.as_deref() == Some(name)
     }
 
-    pub fn is_restarting(&self) -> bool {
-        self.stage.takedown().is_some()
+    pub fn is_returning(&self) -> bool {
+        matches!(self.stage, Stage::Returning(_))
     }
 
     /// It has cordoned its node or may have, whether or not an operator has released its slot.

@@ -134,11 +134,12 @@ fn vms_left(id: &HostId, cx: &Context) -> Option<Wait> {
     })
 }
 
-/// It waits for a slot whose holder needs a person.
+/// It waits for a slot whose holder needs a person, or the uncordon of another host.
 fn is_behind_an_alert(record: &Record, cx: &Context) -> bool {
     let mut holders = cx.core.cache.holders(&record.spec.guest);
     matches!(record.status.reason, Reason::Budget | Reason::Quorum)
-        && holders.any(|it| it.record.status.alert)
+        && holders
+            .any(|it| it.record.status.alert || it.record.status.reason == Reason::AwaitingHost)
 }
 
 fn pods_left(report: Option<&Report>) -> Wait {

@@ -350,3 +350,32 @@ fn a_draining_node_that_someone_has_deleted_counts_at_anothers_delete() {
     b.drained("a");
     assert_eq!(b.shown("a"), "Draining/Budget");
 }
+
+#[test]
+fn a_later_evacuation_that_is_called_off_before_its_delete_frees_no_slot() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &["a", "b"], stuck);
+    b.mark(&["a", "b"]);
+    b.drained("a");
+    b.new_vmi("a");
+    b.node("a", |node| node.ready = false);
+    let first = b.record("a").id.clone();
+    b.mark(&["a"]);
+    b.drained("a");
+    assert_eq!(b.state("a"), "Restarting/Deleting");
+    assert!(b.core.record(&first).unwrap().is_active());
+}
+
+#[test]
+fn a_quorum_that_a_member_with_a_vm_has_lost_outlasts_the_stall_time() {
+    let mut b = Bench::new(json!({"maxUnavailable": "100%"}));
+    b.add("h", &["a", "b"], stuck);
+    for (name, ready) in [("a", true), ("b", false), ("no-vm", false)] {
+        b.node(name, |node| {
+            (node.control_plane, node.ready) = (true, ready)
+        });
+    }
+    b.mark(&["a"]);
+    b.wait("1d");
+    assert_eq!(b.state("a"), "Waiting/Quorum");
+}

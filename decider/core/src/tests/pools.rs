@@ -275,3 +275,24 @@ fn a_new_machine_whose_vm_is_not_seen_yet_is_down_whatever_other_nodes_there_are
     b.mark(&["a"]);
     assert_eq!(b.state("a"), "Waiting/Budget");
 }
+
+#[test]
+fn a_machine_that_has_lost_its_vm_is_down_among_vms_that_have_no_machine() {
+    let mut b = Bench::new(json!({"maxUnavailable": 1}));
+    b.add("h", &WORKERS, stuck);
+    b.pool("workers", &["c"], |_| {});
+    b.tell(Input::InfraUpdate(
+        vm_id("c").infra,
+        InfraUpdate {
+            vms: vec![(vm_id("c"), None)],
+            ..InfraUpdate::default()
+        },
+    ));
+    b.tell(Input::GuestUpdate(guest_of("c"), vec![("c".into(), None)]));
+    b.mark(&["a"]);
+    assert!(
+        b.status("a").message.starts_with("1 of 3 nodes are down"),
+        "{:?}",
+        b.status("a")
+    );
+}

@@ -62,10 +62,10 @@ pub(super) fn majority(it: &mut Candidate) -> Option<Wait> {
     if certain.members >= 3 && !certain.is_majority() {
         return short(certain);
     }
-    // They do count against the VM for good where they may be VMs that are out of view, or where
-    // the loss could not be undone.
+    // They do count against the VM for good where they may be VMs that are out of view, where a member
+    // that has a VM is down too, or where the loss could not be undone.
     let may_be_vms = it.cx.peers.unseen_infra_since(it.cx.rules).is_some();
-    if (may_be_vms || certain.members == all.members)
+    if (may_be_vms || certain.members == all.members || short(certain).is_some())
         && let Some(wait) = short(all)
     {
         return Some(wait);
