@@ -78,8 +78,10 @@ fn each_identity_may_make_its_own_calls_and_no_others() {
         for identity in IDENTITIES {
             let expected = match identity {
                 "decider" => String::new(),
-                "viewer/v" => format!("Renew {reads}"),
-                "operator/o" => format!("Renew {reads} Cancel Force Release Pause Resume"),
+                "viewer/v" => format!("Renew {reads} PlanRoll ListMaintenances"),
+                "operator/o" => format!(
+                    "Renew {reads} Cancel Force Release Pause Resume PlanRoll StartMaintenance ListMaintenances PauseMaintenance ReleaseHost CancelMaintenance"
+                ),
                 _ => "Link Renew".to_owned(),
             };
             let channel = s.install.channel(identity, s.decider.addr()).await?;

@@ -31,7 +31,8 @@ fn a_migratable_vm_is_migrated_and_its_node_is_not_touched() {
         assert_eq!(vmims.len(), 1);
         assert_eq!(vmims[0]["spec"], json!({"vmiName": "a"}));
         let mut writes = s.guest().requests(&s.guest().namespace)?;
-        writes.retain(|request| request.is_write());
+        // The tenant is told of the migration, and that is all.
+        writes.retain(|request| request.is_write() && request.resource != "events");
         assert!(writes.is_empty(), "{writes:?}");
         Ok(())
     });

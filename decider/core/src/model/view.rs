@@ -38,7 +38,13 @@ impl Presence {
     pub fn set(&mut self, synced: bool, now: Timestamp) {
         // An agent that keeps connecting without ever completing a snapshot stays away.
         if synced != self.synced {
-            let lost_at = if synced { self.lost_at } else { now };
+            // Nothing could be done in a moment between two absences, so they are one.
+            let was_a_moment = now.duration_since(self.since) < jiff::SignedDuration::from_secs(2);
+            let lost_at = if synced || was_a_moment {
+                self.lost_at
+            } else {
+                now
+            };
             *self = Self {
                 synced,
                 since: now,

@@ -208,3 +208,12 @@ fn a_notice_claims_that_the_tenant_knows_only_while_the_node_shows_it() {
             .ends_with("has not been told: the guest's agent is away")
     );
 }
+
+#[test]
+fn an_outage_is_made_up_for_when_the_actuator_reconnects_at_once_after_it() {
+    let mut b = marked(json!({}), migratable);
+    let snapshots = b.fail_over("1h");
+    b.core.apply(snapshots[0].clone(), b.now);
+    snapshots.into_iter().for_each(|it| b.tell(it));
+    assert_eq!(b.state("a"), "Submitted/MigrationPending");
+}

@@ -324,13 +324,11 @@ impl Checker {
         let verdict = store.records().try_for_each(|Record { id, spec, status }| {
             let vm = world.find_vm(&spec.vm()).map(|vm| &world.vms[vm]);
             let marked = vm.and_then(|vm| vm.vmi.as_ref()?.mark).is_some();
-            // What it claims must not be removed as the surplus of a detachment that was called off.
+            // A replacement that was called off, and is kept for its mark, could take the same successor.
             let is_claim = status.phase == Phase::Replaced
-                && store.records().any(|it| {
-                    it.spec.guest == spec.guest
-                        && it.status.phase == Phase::Cancelled
-                        && it.status.detached.is_some()
-                });
+                && store
+                    .records()
+                    .any(|it| it.spec.guest == spec.guest && it.status.phase == Phase::Cancelled);
             let kept = (status.phase == Phase::Cancelled && marked) || is_claim;
             require!(
                 Ends,

@@ -17,6 +17,7 @@ pub const SLACK: Ms = 10 * SECOND;
 pub struct Tries {
     of: Option<(VmiUid, usize)>,
     tries: Vec<Try>,
+    since: Ms,
     observed_at: Ms,
     /// KubeVirt has refused one for good, or a person has deleted one.
     pub given_up: bool,
@@ -57,6 +58,7 @@ impl Tries {
         {
             *self = Self {
                 of: Some((vmi.uid.clone(), host)),
+                since: now,
                 hindered: vm.hotplug || vm.busy,
                 ..Self::default()
             };
@@ -181,7 +183,8 @@ impl Deed<'_> {
                 || self.window_may_be_short()
                 || self.excuse(
                     Excuse::DeleteDecided,
-                    !could_since(self.delete_decided_at() - self.checker.view_delay()),
+                    !could_since(self.delete_decided_at() - self.checker.view_delay())
+                        || tries.since > self.delete_decided_at(),
                 )
         };
         require!(

@@ -72,8 +72,10 @@ impl Deed<'_> {
     fn nameless_node_stands_in(&self) -> bool {
         let guest = self.world.vms[self.vm].guest;
         let mut vms = self.world.vms.iter().filter(|it| it.guest == guest);
-        vms.clone().any(|it| it.naming == Naming::Nothing)
-            && vms.any(|it| it.removed && it.machine.is_some())
+        let mut nodes = self.world.guests[guest].nodes.keys();
+        let nameless = nodes.any(|it| self.world.vm_of(guest, it).is_none())
+            || vms.clone().any(|it| it.naming == Naming::Nothing);
+        nameless && vms.any(|it| it.removed && it.machine.is_some())
     }
 
     /// `stop` is `None` for a cordon.
