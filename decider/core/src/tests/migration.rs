@@ -215,3 +215,13 @@ fn a_try_after_the_drain_that_is_withdrawn_for_lack_of_room_is_made_again() {
     b.drained("a");
     assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
 }
+
+#[test]
+fn someone_elses_migration_is_followed_once_the_vm_can_migrate() {
+    let mut b = marked(json!({"notice": "1h"}), stuck);
+    b.vm("a", |vm| {
+        vm.vmi.as_mut().unwrap().not_migratable = None;
+        vm.migrations = vec![vmim("theirs", MigrationState::Started)];
+    });
+    assert_eq!(b.state("a"), "Migrating/OtherMigration");
+}

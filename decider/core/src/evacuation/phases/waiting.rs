@@ -11,11 +11,11 @@ use crate::{
         context::{Context, Running},
         desired::{self, Desired},
         gates::{self, BEFORE_DRAIN, Candidate, Effect},
-        record::{Fallback, FallbackCause, InheritedCordon},
+        record::{Fallback, FallbackCause, InheritedCordon, is_our_migration},
         state::{Facts, Forecast, Stage, Waiting},
         wait::Wait,
     },
-    view::Owner,
+    view::{Migration, Owner},
 };
 
 /// A drain that has waited this long tries to migrate once more before it begins. It does so again
@@ -40,13 +40,15 @@ pub(super) fn fall_back(
 
 /// Whether a migration could start now, and its last one is out of the way.
 pub(super) fn could_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
+    may_migrate(facts, cx, it) && !it.vmi.migrating && !it.vm.has_unfinished_migration()
+}
+
+fn may_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
     !facts.orders.forced
         && it.vmi.is_live()
-        && !it.vmi.migrating
         && it.vm.owner == Owner::Active
         && it.vm.preflight.is_some()
         && it.vm.lack_of_room().is_none()
-        && !it.vm.has_unfinished_migration()
         && queued::obstacle(cx, it).is_none()
         && !cx.is_too_late_to_migrate()
 }
@@ -68,9 +70,14 @@ fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) ->
         }
         _ => return None,
     };
+    // Someone else's migration is then followed, as it would have been at first.
+    let is_anothers = |it: &Migration| !is_our_migration(&it.name) && !it.withdrawn;
+    let follows = cause == FallbackCause::NotMigratable
+        && it.vm.unfinished_migrations().any(is_anothers)
+        && may_migrate(facts, cx, it);
     if looks >= MOST_LOOKS
         || cx.observed().is_some()
-        || !could_migrate(facts, cx, it)
+        || !(follows || could_migrate(facts, cx, it))
         || fault!("no-second-look")
     {
         return None;

@@ -184,7 +184,7 @@ impl Deed<'_> {
                 || self.excuse(
                     Excuse::DeleteDecided,
                     !could_since(self.delete_decided_at() - self.checker.view_delay())
-                        || tries.since > self.delete_decided_at(),
+                        || tries.since > self.known,
                 )
         };
         require!(
