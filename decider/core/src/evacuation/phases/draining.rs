@@ -216,7 +216,10 @@ fn note_forcing(facts: &mut Facts, cx: &Context) {
 fn delete_is_certain(facts: &Facts, cx: &Context, it: Running) -> bool {
     let migrates_first =
         drained::is_worth_trying(facts, false) && waiting::could_migrate(facts, cx, it);
-    cx.infra.synced && !migrates_first && gates::at_delete(facts, cx, it).0.is_none()
+    cx.infra.synced
+        && cx.machine_is_in_view
+        && !migrates_first
+        && gates::at_delete(facts, cx, it).0.is_none()
 }
 
 fn drain_report<'a>(facts: &Facts, cx: &Context<'a>) -> Option<&'a Report> {
