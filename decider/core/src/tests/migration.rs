@@ -225,3 +225,19 @@ fn someone_elses_migration_is_followed_once_the_vm_can_migrate() {
     });
     assert_eq!(b.state("a"), "Migrating/OtherMigration");
 }
+
+#[test]
+fn under_stop_in_place_the_scheduler_is_asked_again_before_the_drain_and_not_at_once() {
+    let mut b = marked(
+        json!({"onNoRoom": "StopInPlace", "notice": "1h"}),
+        migratable,
+    );
+    b.migration("a", MigrationState::Pending);
+    b.vm("a", |vm| {
+        vm.migrations[0].unschedulable = Some("no memory".to_owned())
+    });
+    b.vm("a", |vm| vm.migrations.clear());
+    assert_eq!(b.state("a"), "Waiting/Notice");
+    b.wait("1h");
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}

@@ -153,12 +153,13 @@ fn unless_room(
     it: Running,
     own: Option<&Migration>,
 ) -> Option<Next> {
+    let unplaced = own.is_some_and(|own| own.unschedulable.is_some());
+    facts.attempts.lacked_room = unplaced;
     if cx.pinned(it.vm).is_some() || (own.is_none() && it.vmi.not_migratable.is_some()) {
         return queued::unless_migratable(facts, cx, it);
     }
     let wait = Wait::NoRoom(it.vm.lack_of_room()?.clone());
-    facts.attempts.lacked_room = own.is_some_and(|own| own.unschedulable.is_some());
-    let pause = if facts.attempts.lacked_room {
+    let pause = if unplaced {
         ROOM_PAUSE
     } else {
         queued::RETRY_PAUSE

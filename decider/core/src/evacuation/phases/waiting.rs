@@ -64,8 +64,12 @@ fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) ->
             LATER_LOOKS_AFTER
         };
     let why = match cause {
-        FallbackCause::NotMigratable => "the VMI can migrate now",
-        _ if cause.is_failed_migration() && may_drain && waited => {
+        // Where only the scheduler said that there is no room, the word went with the VMIM.
+        FallbackCause::NotMigratable if !facts.attempts.lacked_room => "the VMI can migrate now",
+        _ if (cause.is_failed_migration() || cause == FallbackCause::NotMigratable)
+            && may_drain
+            && waited =>
+        {
             "the drain has waited since the last migration"
         }
         _ => return None,
