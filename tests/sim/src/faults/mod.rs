@@ -7,7 +7,7 @@ mod machinery;
 mod mend;
 mod people;
 
-use decant_core::command::Target;
+use decant_core::{command::Target, record::Phase};
 
 pub use self::people::Retry;
 use crate::{
@@ -51,6 +51,7 @@ faults! {
         DisksLost VolumesChange;
     meddle_with_machine: MachineDeleted ScaledDown RolledOut PoolsPaused RemediationSkipped
         FenceFlipped EtcdFails TakenBack;
+    stop_successor: SuccessorStopped;
     meddle_with_guest: NodeCordoned NodeUncordoned NodeHeld RestartAllowed NodeFails NodeDeleted NodeRegistered
         PodsBlocked NodeForged AgentLies AgentGone;
 }
@@ -131,6 +132,22 @@ impl Sim {
         self.strike_at(fault, vm);
     }
 
+    /// Stops the successor of a detached Machine, once it is up.
+    fn stop_successor(&mut self, _: Fault, _: usize) -> Option<()> {
+        let mut records = self.store.records();
+        let draining =
+            records.find(|it| it.status.phase == Phase::Draining && it.status.detached.is_some());
+        let guest = self.world.vms[self.world.find_vm(&draining?.spec.vm())?].guest;
+        drop(records);
+        let newest = self
+            .world
+            .vms
+            .iter()
+            .rposition(|it| it.guest == guest && it.machine.is_some())?;
+        let it = &self.world.vms[newest];
+        (it.seat != newest && it.is_up()).then(|| self.inflict(Fault::VmStopped, newest))?
+    }
+
     /// Now and then, changes things between a decision and the call that it leads to.
     pub fn ambush(&mut self, target: &Target) {
         let (storm, agenda) = (&mut self.storm, &mut self.agenda);
@@ -154,16 +171,10 @@ impl Sim {
             let fault = agenda.pick(&storm.kinds);
             let vms = self.world.vms.iter().enumerate();
             let peers = vms.filter(|(_, it)| it.guest == self.world.vms[vm].guest && !it.neighbour);
-            let newest = peers.clone().next_back().map_or(vm, |it| it.0);
+
             let peer = agenda.any(peers).map_or(vm, |it| it.0);
-            // A detached Machine has most to lose by its successor.
-            let mut machine = self.world.vms[vm].machine.iter();
-            let likely = if machine.any(|it| it.detached.is_some()) {
-                newest
-            } else {
-                vm
-            };
-            let victim = agenda.pick(&[vm, likely, peer]);
+
+            let victim = agenda.pick(&[vm, vm, peer]);
             agenda.at(at, Aimed(fault, victim));
         }
     }
