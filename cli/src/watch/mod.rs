@@ -67,7 +67,8 @@ pub async fn run(decider: &Decider, screen: &Screen, args: Watch) -> Result {
                     verdict = answer.hosts.first().map(status::verdict).unwrap_or_default();
                     is_met = args.until.is_some_and(|goal| goal.is_met(&answer));
                 }
-                if shows_rolls && screen.is_for_people() && board.lost.is_none() && Instant::now() >= rolls_at {
+                // Until it is synced the feed may be connecting, and holds the lock that a call needs.
+                if shows_rolls && screen.is_for_people() && board.is_synced && Instant::now() >= rolls_at {
                     rolls_at = Instant::now() + maintenance::LOOK_EVERY;
                     // The feed reports a lost decider, and an older one knows no maintenances.
                     if let Ok(answer) = maintenance::look(decider, "").await {
