@@ -336,6 +336,9 @@ impl<'a> Job<'a> {
             .edit(kind::VMI, &self.vmi, |vmi| merge(vmi, &arrived))
             .await?;
         self.report(json!({"completed": true})).await?;
+        // A real kubelet would report the source as running again, for as long as its container does.
+        let expire = |pod: &mut Value| pod["spec"]["activeDeadlineSeconds"] = 1.into();
+        self.space.edit(kind::POD, source, expire).await?;
         let complete = |pod: &mut Value| pod["status"] = json!({"phase": "Succeeded"});
         self.space
             .edit_part(kind::POD, source, "/status", complete)
