@@ -123,18 +123,14 @@ impl DisruptionBudget {
             let made = counts.wanted_machines.len() + going.count();
             let unmade = guest.replicas.values().sum::<usize>().saturating_sub(made);
             // A new Machine and its VM come by different watches.
-            let unbuilt = counts
-                .joining_machines
+            let vmless = &counts.vmless_machines;
+            let unbuilt = vmless
                 .iter()
-                .filter(|id| !guest.vms_by_machine.has(id));
+                .filter(|id| counts.joining_machines.contains(*id));
             // A Machine that has lost its VM is missing, unless a Node that fits no VM may be its own.
-            let vmless = counts
-                .wanted_machines
-                .iter()
-                .filter(|id| !guest.vms_by_machine.has(id));
             let strays =
                 (present + counts.nodeless_vms.len()).saturating_sub(counts.wanted_vms.len());
-            let unbuilt = unbuilt.count().max(vmless.count().saturating_sub(strays));
+            let unbuilt = unbuilt.count().max(vmless.len().saturating_sub(strays));
             missing = counts.nodeless_vms.len() + unbuilt + unmade;
         } else {
             let ours_in =

@@ -64,6 +64,8 @@ pub(crate) struct Counts {
     pub wanted_machines: OrdSet<MachineId>,
     /// Those of them that have had no Node yet.
     pub joining_machines: OrdSet<MachineId>,
+    /// Those of them that no VM names.
+    pub vmless_machines: OrdSet<MachineId>,
     pub deleting_machines: OrdSet<MachineId>,
     pub control_plane_machines: OrdSet<MachineId>,
     pub detached_machines: OrdSet<MachineId>,
@@ -194,6 +196,7 @@ impl GuestView {
             };
             if let Some(machine) = vm.machine() {
                 self.vms_by_machine.set(&machine, id, present);
+                self.count_vmless(&machine);
             }
             if let Some(name) = node {
                 self.vms_by_node.set(&name, id, present);
@@ -224,6 +227,7 @@ impl GuestView {
             id,
             is(|it| it.detachment.is_some()),
         );
+        self.count_vmless(id);
         let old = put(&mut self.machines, id, new.clone());
         for (machine, present) in [(old, false), (new, true)] {
             if let Some(Machine {
@@ -236,6 +240,11 @@ impl GuestView {
                 self.pools.set(pool, &(*created, id.clone()), present);
             }
         }
+    }
+
+    fn count_vmless(&mut self, id: &MachineId) {
+        let vmless = self.counts.wanted_machines.contains(id) && !self.vms_by_machine.has(id);
+        set_member(&mut self.counts.vmless_machines, id, vmless);
     }
 
     fn count_node(&mut self, name: &NodeName) {

@@ -57,6 +57,7 @@ impl Checker {
         let mut peers = (0..world.vms.len()).filter(|&it| world.vms[it].guest == vm.guest);
         let keeps_slot = |vm: usize| {
             self.facts.vms[vm].stop.is_some()
+                || world.vms[vm].machine.iter().any(|it| it.detached.is_some())
                 || world
                     .node_of(vm)
                     .is_some_and(|it| it.shown.cordon.is_some())

@@ -106,8 +106,16 @@ impl<'a> Case<'a> {
         }
         let holders = self.holders(store.records());
         let holding = vms(holders.iter().copied());
+        let stalls_ahead = |it: &Record| {
+            it.spec.guest == self.record.spec.guest
+                && it.status.started_at <= status.started_at
+                && it.status.reason == Reason::Budget
+                && it.status.deadline().is_some()
+        };
         let behind_own_guest = match (phase, reason, status.deadline()) {
-            (Phase::Waiting, Reason::Budget, None) => holding > 0,
+            (Phase::Waiting, Reason::Budget, None) => {
+                holding > 0 || store.records().any(stalls_ahead)
+            }
             (Phase::Waiting, Reason::Held, None) => holders.iter().any(|it| is_held(it)),
             (Phase::Waiting, Reason::Quorum, None) if !status.alert => !holders.is_empty(),
             (Phase::Queued, Reason::MigrationSlot, _) => {

@@ -111,7 +111,12 @@ impl Gate {
     fn check(&self, candidate: &mut Candidate) -> Option<(Wait, Effect)> {
         let &Self(check, force, effect, fault_point) = self;
         // A gate's plain name skips it in both lists.
-        let skipped = fault!(fault_point) || fault!(fault_point.trim_end_matches("-at-delete"));
+        let skipped = fault!(fault_point)
+            || fault!(
+                fault_point
+                    .strip_suffix("-at-delete")
+                    .unwrap_or(fault_point)
+            );
         if (candidate.facts.orders.forced && force == Waived) || skipped {
             return None;
         }

@@ -78,6 +78,20 @@ impl Deed<'_> {
         nameless && vms.any(|it| it.removed && it.machine.is_some())
     }
 
+    /// The Machines of its pool that serve beside another in their seat, as in a rollout.
+    fn spare_machines(&self) -> usize {
+        let (world, own) = (self.world, &self.world.vms[self.vm]);
+        let serves = |&vm: &usize| {
+            let it = &world.vms[vm];
+            world.works(vm)
+                && it.pool() == own.pool()
+                && it.is_in_pool()
+                && it.machine.iter().all(|it| !it.deleting)
+        };
+        let spare = |seat| world.in_seat(seat).filter(serves).skip(1).count();
+        self.other_seats().map(spare).sum()
+    }
+
     /// `stop` is `None` for a cordon.
     pub(super) fn check_budget(&self, stop: Option<Method>) -> Verdict {
         let (world, checker, vm) = (self.world, self.checker, &self.world.vms[self.vm]);
@@ -117,9 +131,10 @@ impl Deed<'_> {
             .flat_map(|it| &it.status.node);
         let mistaken = forged && named.any(|it| Some(&it.name) != vm.node.as_ref());
         let (id, budget) = (&vm.id, checker.facts.guests[vm.guest].budget());
+        let room = budget + self.spare_machines();
         require!(
             Serving,
-            ours < budget || checker.excuse_lease() || self.excuse(Excuse::FalseNodes, mistaken),
+            ours < room || checker.excuse_lease() || self.excuse(Excuse::FalseNodes, mistaken),
             "{id} is taken down beside {ours} that Decant has, and the budget is {budget}"
         );
         let since = self.slot_taken_at() - checker.view_delay();
@@ -129,7 +144,7 @@ impl Deed<'_> {
             || vm.capk_cordoned;
         require!(
             Serving,
-            ours + others < budget
+            ours + others < room
                 || cordoned
                 || checker.excuse_lease()
                 || self.excuse(Excuse::BudgetStalled, ours == 0 && self.has_stalled())
