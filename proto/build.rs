@@ -17,6 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         compiler.encode_file_descriptor_set(),
     )?;
     tonic_prost_build::configure()
+        .codec_path("crate::codec::SmallBuffers")
         // Most commands have none, and it would make each a third larger.
         .boxed(".decant.v1.NodeCommand.recorded")
         .compile_fds(compiler.file_descriptor_set())?;

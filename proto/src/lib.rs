@@ -1,5 +1,7 @@
 //! Decant's gRPC API, generated from `decant/v1/*.proto`.
 
+mod codec;
+
 use std::fmt;
 
 /// The package `decant.v1`.

@@ -51,7 +51,7 @@ pub fn open(
     tokio::spawn(serve(mailbox, peer, request.into_inner(), outbox, end));
     let last = ended.map(|why| Err(why.unwrap_or_else(|_| term_over())));
     Ok(ReceiverStream::new(messages)
-        .map(Ok)
+        .map(|message: Box<_>| Ok(*message))
         .chain(last.into_stream())
         .boxed())
 }
@@ -60,7 +60,7 @@ async fn serve(
     mailbox: Mailbox,
     peer: Peer,
     mut inbound: Streaming<pb::LinkRequest>,
-    outbox: mpsc::Sender<pb::LinkResponse>,
+    outbox: mpsc::Sender<Box<pb::LinkResponse>>,
     end: oneshot::Sender<Status>,
 ) {
     let (subject, hello) = match greet(&peer, &mut inbound).await {

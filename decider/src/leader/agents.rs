@@ -18,7 +18,8 @@ use super::{
 pub struct Channels {
     /// Tells the stream's reader when this replica acts and, by closing, that it is disconnected.
     pub acts: watch::Sender<bool>,
-    pub outbox: mpsc::Sender<pb::LinkResponse>,
+    /// Boxed, since a channel allocates room for 32 at once.
+    pub outbox: mpsc::Sender<Box<pb::LinkResponse>>,
     /// Ends the stream with this status.
     pub end: oneshot::Sender<Status>,
 }
@@ -170,12 +171,12 @@ impl Leader {
         })
     }
 
-    fn stamp(&self, message: Message) -> pb::LinkResponse {
-        pb::LinkResponse {
+    fn stamp(&self, message: Message) -> Box<pb::LinkResponse> {
+        Box::new(pb::LinkResponse {
             epoch: self.term.epoch(),
             now: Some(timestamp(self.clock.now())),
             message: Some(message),
-        }
+        })
     }
 
     /// The receiver fails at once if the agent is away.

@@ -52,8 +52,9 @@ async fn by_decant(s: &Scenario, count: usize) -> Result<Duration> {
     let vm = unique("vm-");
     s.add([s.vm(&vm).not_migratable()]).await?;
     fill(s.guest(), &vm, count).await?;
+    let mark = json!({"status": {"evacuationNodeName": s.hosts[0]}});
     let marked = Timestamp::now();
-    s.evict(&vm).await?;
+    s.infra.patch(kind::VMI, &s.namespace, &vm, mark).await?;
     // Asking the API servers meanwhile would load what is being measured.
     let deletion = eventually("the VMI is deleted", async || {
         s.journal()

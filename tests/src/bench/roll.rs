@@ -15,7 +15,7 @@ use super::Row;
 use crate::{
     Object, Scenario,
     harness::Program,
-    kubevirt::{Boot, Infra, Migration, Pool, Vm},
+    kubevirt::{Boot, Infra, Migration, Pool, Settings, Vm},
     secs,
 };
 
@@ -43,6 +43,8 @@ struct Outcome {
     restarted_twice: usize,
     over_budget: usize,
     took: Duration,
+    /// What its migrations would take if none of KubeVirt's slots were ever idle.
+    migrating: Duration,
 }
 
 fn fleet(seed: u64) -> Vec<Member> {
@@ -185,7 +187,12 @@ async fn measure(s: &Scenario, roll: impl Future<Output = Result<()>>) -> Result
             .count()
             > 1
     };
+    let held = journal.slots.iter();
+    let held: Duration = held
+        .map(|it| it.end.duration_since(it.start).unsigned_abs())
+        .sum();
     Ok(Outcome {
+        migrating: held.div_f64(Settings::default().migrations_per_cluster as f64),
         moves: journal
             .migrations
             .iter()
@@ -230,6 +237,8 @@ pub(super) async fn run() -> Result<Vec<Row>> {
     );
     let [own_time, script_time] =
         [&ours, &scripts].map(|all| all.iter().map(|it| it.took).sum::<Duration>());
+    // No VM may move while the first host reboots, or it would move twice. None is left for the last.
+    let floor: Duration = ours.iter().map(|it| it.migrating + REBOOT * 2).sum();
     let ratio = own_time.div_duration_f64(script_time);
     Ok(vec![
         Row::new(
@@ -262,7 +271,10 @@ pub(super) async fn run() -> Result<Vec<Row>> {
         ),
         Row::new(
             "the whole rolls",
-            format!("{own_time:.0?}, {ratio:.2}× of the script's {script_time:.0?}"),
+            format!(
+                "{own_time:.0?}, {ratio:.2}× of the script's {script_time:.0?}; its migrations and two reboots alone are {:.2}×",
+                floor.div_duration_f64(script_time)
+            ),
             "0.75×",
             ratio <= 0.75,
         ),

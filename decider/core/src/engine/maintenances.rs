@@ -97,6 +97,16 @@ impl Maintenances {
         maintenances.filter_map(move |it| Some((&**it, it.status.host(&name)?)))
     }
 
+    /// The maintenance that is emptying a host, and since when. `None` in an emergency.
+    pub fn rolling_since(&self, id: &HostId) -> Option<(&MaintenanceName, Timestamp)> {
+        let emptying = self
+            .of_host(id)
+            .filter(|(_, it)| it.phase == HostPhase::Evacuating);
+        let (maintenance, host) = emptying.max_by_key(|(_, it)| it.emergency.is_some())?;
+        let since = host.started_at.filter(|_| host.emergency.is_none())?;
+        Some((&maintenance.name, since))
+    }
+
     /// The phases that a host has, or may turn out to have.
     pub fn phases<'a>(
         &'a self,

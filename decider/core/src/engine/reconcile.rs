@@ -252,13 +252,24 @@ impl Core {
         let entries = hosts
             .flat_map(|host| queued.get(host))
             .filter_map(|id| self.cache.get(id));
-        entries
+        let entries: Vec<_> = entries
             .filter(|it| it.state != WriteState::Writing && !offered.contains(&it.spec().vm()))
-            .min_by_key(|it| {
-                (
-                    pacing.last_turn(&it.spec().guest),
-                    it.base.record.status.started_at,
-                )
-            })
+            .collect();
+        let place = |it: &Entry| {
+            let since = it.base.record.status.started_at;
+            (pacing.last_turn(&it.spec().guest), since)
+        };
+        let next = *entries.iter().min_by_key(|it| place(it))?;
+        // Hosts that shared the slots evenly would all reboot at once, and leave them idle.
+        let roll = |it: &Entry| self.maintenances.rolling_since(&it.spec().host());
+        let Some((name, _)) = roll(next) else {
+            return Some(next);
+        };
+        let rolled = entries.into_iter().filter_map(|it| {
+            let (_, since) = roll(it).filter(|(other, _)| *other == name)?;
+            Some((since, it))
+        });
+        let first = rolled.min_by_key(|(since, it)| (*since, place(it)));
+        first.map(|(_, it)| it)
     }
 }

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use imbl::{OrdMap, OrdSet};
 use jiff::Timestamp;
 
-use super::matching::{Key, Nodes, keys_of_vm};
+use super::matching::{Nodes, keys_of_vm};
 use crate::{
     EvacuationId, NodeName, VmId,
     index::{Index, put, set_member},
@@ -34,7 +34,8 @@ pub(crate) struct GuestView {
     pub vms_by_node: Index<NodeName, VmId>,
     pub vms_by_machine: Index<MachineId, VmId>,
     pub nodes_by_cordon: Index<EvacuationId, NodeName>,
-    vms_by_key: Index<Key, VmId>,
+    /// Whom a Node's change may concern. Most of a VM's keys have the same text, and so one entry.
+    vms_by_key: Index<Arc<str>, VmId>,
 }
 
 #[derive(Clone, Debug)]
@@ -144,7 +145,7 @@ impl GuestView {
             touched.vms.extend(self.vms_by_node.get(&name).cloned());
             touched.nodes.insert(name);
         }
-        let candidates = keys.iter().flat_map(|key| self.vms_by_key.get(key));
+        let candidates = keys.iter().flat_map(|key| self.vms_by_key.get(&key.text()));
         for id in candidates.cloned().collect::<BTreeSet<_>>() {
             let vm = self.members.get(&id).map(|member| member.vm.clone());
             touched.nodes.extend(self.set_vm(&id, vm));
@@ -183,11 +184,11 @@ impl GuestView {
             old_keys
                 .iter()
                 .flatten()
-                .for_each(|key| self.vms_by_key.set(key, id, false));
+                .for_each(|key| self.vms_by_key.set(&key.text(), id, false));
             new_keys
                 .iter()
                 .flatten()
-                .for_each(|key| self.vms_by_key.set(key, id, true));
+                .for_each(|key| self.vms_by_key.set(&key.text(), id, true));
         }
         let mut nodes = Vec::new();
         for (member, present) in [(old, false), (new, true)] {

@@ -24,6 +24,19 @@ pub(crate) enum Key {
     Hostname(Arc<str>),
 }
 
+impl Key {
+    pub fn text(&self) -> Arc<str> {
+        match self {
+            Self::Override(name) => name.as_str().into(),
+            Self::Provider(text)
+            | Self::Uuid(text)
+            | Self::Instance(text)
+            | Self::Name(text)
+            | Self::Hostname(text) => text.clone(),
+        }
+    }
+}
+
 /// The ways to find a VM's node, best first. The first that any node fits decides.
 pub(crate) fn keys_of_vm(id: &VmId, vm: &Vm) -> Vec<Vec<Key>> {
     if let Some(host) = vm.vmi.as_ref().and_then(|vmi| vmi.host.as_ref())

@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     command::HostIntent,
     maintenance::{BLOCKED, COMPLETE, ReleaseRefused},
+    record::Phase,
 };
 
 const ALL: [&str; 3] = ["h1", "h2", "h3"];
@@ -112,6 +113,25 @@ fn a_second_host_joins_only_once_its_vms_fit_on_hosts_that_are_done() {
         b.roll("m"),
         ["Evacuating/VmsLeft", "Done/Recovered", "Evacuating/VmsLeft"]
     );
+}
+
+#[test]
+fn the_host_that_began_first_gets_a_free_slot_before_the_guest_whose_turn_it_is() {
+    let mut b = Bench::new(json!({}));
+    b.add("h1", &["x.a", "x.b", "x.c", "x.d"], migratable);
+    b.add("h2", &["y.a", "y.b", "y.c", "y.d"], migratable);
+    b.add("h3", &["z.a", "z.b", "z.c", "z.d"], migratable);
+    b.start("m", json!({"hosts": ALL}));
+    for places in ["2", "3"] {
+        b.wait("1s");
+        b.edit("m", |it| it.spec.max_parallel = Some(places.into()));
+        b.play();
+    }
+    b.migration("x.a", MigrationState::Succeeded);
+    b.migration("x.b", MigrationState::Succeeded);
+    // The first guest has had the latest turn, so the second of these slots would be the third's.
+    let phases = ["x.d", "z.b"].map(|it| b.status(it).phase);
+    assert_eq!(phases, [Phase::Submitted, Phase::Queued]);
 }
 
 #[test]

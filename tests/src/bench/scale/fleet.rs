@@ -7,7 +7,11 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use crate::{Cluster, Object, cluster::object::merge, kind};
+use crate::{
+    Cluster, Object,
+    cluster::{kubelet, object::merge},
+    kind,
+};
 
 pub const GUESTS: usize = 1000;
 pub const NODES: usize = 10;
@@ -107,7 +111,8 @@ impl Member {
         json!({
             "metadata": {
                 "generateName": format!("virt-launcher-{}-", self.name),
-                "labels": labels, "annotations": {"kubevirt.io/domain": self.name},
+                "labels": labels,
+                "annotations": {"kubevirt.io/domain": self.name, kubelet::PHASE: "Pending"},
             },
             "spec": {
                 "nodeName": host, "nodeSelector": {"kubevirt.io/schedulable": "true"},
@@ -191,8 +196,11 @@ pub async fn populate(cluster: &Cluster) -> Result<()> {
             "cpu": "64", "memory": "512Gi", "ephemeral-storage": "100G", "pods": "110",
             "devices.kubevirt.io/kvm": "1k", "devices.kubevirt.io/tun": "1k",
         });
-        let host =
-            json!({"metadata": {"name": name, "labels": labels}, "status": {"allocatable": room}});
+        let status = json!({
+            "allocatable": room, "nodeInfo": {"bootID": name},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        });
+        let host = json!({"metadata": {"name": name, "labels": labels}, "status": status});
         cluster.ensure(kind::NODE, "", host).await
     })
     .await?;

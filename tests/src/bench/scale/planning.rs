@@ -17,6 +17,9 @@ use crate::{
     secs,
 };
 
+/// Enough for a median.
+const SAMPLES: usize = 100;
+
 /// Plans follow each other for as long as the latency is measured.
 pub(super) async fn measure(
     cluster: &Cluster,
@@ -38,7 +41,7 @@ pub(super) async fn measure(
         ensure!(
             hosts >= HOSTS && !plan.warnings.iter().any(|it| it.contains("not checked")),
             "{hosts} hosts: {:?}",
-            plan.warnings
+            plan.warnings.last()
         );
         Ok(start.elapsed())
     };
@@ -50,7 +53,7 @@ pub(super) async fn measure(
     };
     let beside = tokio::select! {
         failed = planning => return failed,
-        latency = latency::measure(cluster) => latency?,
+        latency = latency::measure_while(cluster, |samples| samples < SAMPLES) => latency?,
     };
     let slowing = beside.decant.0.div_duration_f64(usual);
     Ok(Row::new(
