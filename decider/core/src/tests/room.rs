@@ -85,6 +85,25 @@ fn a_pinned_vm_is_stopped_in_place_without_sitting_out_a_migration() {
 }
 
 #[test]
+fn a_vm_drained_for_lack_of_room_is_not_deleted_under_someone_elses_migration() {
+    for state in [MigrationState::Pending, MigrationState::Started] {
+        let mut b = marked(json!({"onNoRoom": "StopInPlace"}), migratable);
+        b.preflight("a", no_room);
+        assert_eq!(b.state("a"), "Draining/Evicting");
+        b.vm("a", |vm| {
+            vm.migrations = vec![Migration {
+                name: "by-hand".to_owned(),
+                state,
+                ..Migration::default()
+            }];
+        });
+        b.preflight("a", room);
+        b.drained("a");
+        assert!(b.status("a").last_migration.is_some(), "{}", b.state("a"));
+    }
+}
+
+#[test]
 fn an_unschedulable_vmi_keeps_its_machine_from_remediation_and_is_not_advised_to_be_released() {
     let mut b = Bench::new(json!({}));
     b.add("h", &["a"], stuck);

@@ -38,13 +38,15 @@ pub(super) fn fall_back(
     )
 }
 
-/// Whether a migration could start now, and its last one is out of the way.
+/// Whether a migration could start now, with its last one out of the way. A VM that could not
+/// migrate at first follows someone else's, as it would have then.
 pub(super) fn could_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
-    may_migrate(facts, cx, it) && !it.vmi.migrating && !it.vm.has_unfinished_migration()
-}
-
-fn may_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
-    !facts.orders.forced
+    let is_anothers = |it: &Migration| !is_our_migration(&it.name) && !it.withdrawn;
+    let follows = facts.fallback_cause() == Some(FallbackCause::NotMigratable)
+        && it.vm.unfinished_migrations().any(is_anothers);
+    let is_idle = !it.vmi.migrating && !it.vm.has_unfinished_migration();
+    (is_idle || follows)
+        && !facts.orders.forced
         && it.vmi.is_live()
         && it.vm.owner == Owner::Active
         && it.vm.preflight.is_some()
@@ -74,14 +76,9 @@ fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) ->
         }
         _ => return None,
     };
-    // Someone else's migration is then followed, as it would have been at first.
-    let is_anothers = |it: &Migration| !is_our_migration(&it.name) && !it.withdrawn;
-    let follows = cause == FallbackCause::NotMigratable
-        && it.vm.unfinished_migrations().any(is_anothers)
-        && may_migrate(facts, cx, it);
     if looks >= MOST_LOOKS
         || cx.observed().is_some()
-        || !(follows || could_migrate(facts, cx, it))
+        || !could_migrate(facts, cx, it)
         || fault!("no-second-look")
     {
         return None;
