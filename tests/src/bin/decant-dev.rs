@@ -64,7 +64,10 @@ async fn run(command: Command) -> Result<ExitCode> {
             let mut rows = vec![];
             for benchmark in or_all(&names) {
                 eprintln!("Running {benchmark:?}");
-                rows.extend(benchmark.run().await?);
+                let measured = benchmark.run().await;
+                // What the earlier ones measured has taken many minutes.
+                let measured = measured.inspect_err(|_| print!("{}", bench::table(&rows)))?;
+                rows.extend(measured);
             }
             print!("{}", bench::table(&rows));
         }
