@@ -232,12 +232,45 @@ fn under_stop_in_place_the_scheduler_is_asked_again_before_the_drain_and_not_at_
         json!({"onNoRoom": "StopInPlace", "notice": "1h"}),
         migratable,
     );
+    scheduler_refuses(&mut b);
+    assert_eq!(b.state("a"), "Waiting/Notice");
+    b.wait("1h");
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}
+
+/// The scheduler finds no host for the VMIM's target pod, and the VMIM is withdrawn.
+fn scheduler_refuses(b: &mut Bench) {
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
     b.migration("a", MigrationState::Pending);
     b.vm("a", |vm| {
         vm.migrations[0].unschedulable = Some("no memory".to_owned())
     });
     b.vm("a", |vm| vm.migrations.clear());
-    assert_eq!(b.state("a"), "Waiting/Notice");
-    b.wait("1h");
+}
+
+#[test]
+fn under_stop_in_place_the_scheduler_is_asked_again_after_a_second_wait_however_short() {
+    let spec = json!({"onNoRoom": "StopInPlace"});
+    let mut b = marked(spec, migratable);
+    for _ in 0..2 {
+        b.node("a", |node| node.held = true);
+        scheduler_refuses(&mut b);
+        b.wait("1m");
+        assert_eq!(b.state("a"), "Waiting/Held");
+        b.node("a", |node| node.held = false);
+    }
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}
+
+#[test]
+fn under_stop_in_place_the_scheduler_is_asked_again_before_a_delete_that_was_held() {
+    let mut b = marked(json!({"onNoRoom": "StopInPlace"}), migratable);
+    scheduler_refuses(&mut b);
+    b.drained("a");
+    b.preflight("a", |it| it.cannot_start = Some("a change".to_owned()));
+    scheduler_refuses(&mut b);
+    b.wait("4h");
+    assert_eq!(b.state("a"), "Draining/CannotStart");
+    b.preflight("a", |it| it.cannot_start = None);
     assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
 }

@@ -87,6 +87,10 @@ impl Draining {
         let drained =
             report.is_some_and(|report| report.is_done() || fault!("any-report-is-drained"));
         let expired = self.window_has_ended(facts, cx);
+        // The scheduler's word that there is no room is as old as the wait that ends now.
+        if self.held && shut.is_none() && facts.attempts.lacked_room {
+            facts.attempts.after_drain = false;
+        }
         if (drained || expired)
             && let Some(next) = drained::enter(facts, cx, it, drained)
         {

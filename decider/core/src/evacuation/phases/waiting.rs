@@ -19,7 +19,8 @@ use crate::{
 };
 
 /// A drain that has waited this long tries to migrate once more before it begins. It does so again
-/// only after a long wait, such as for the weekend, since each try delays the host.
+/// only after a long wait, such as for the weekend, since each try delays the host. One that
+/// only asks the scheduler for room does not.
 const FIRST_LOOK_AFTER: SignedDuration = SignedDuration::from_secs(15);
 const LATER_LOOKS_AFTER: SignedDuration = SignedDuration::from_hours(1);
 /// A VMI whose conditions flap must still leave its host.
@@ -60,7 +61,7 @@ fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) ->
     let Fallback { cause, at, .. } = *facts.fallback.as_ref()?;
     let looks = facts.attempts.second_looks;
     let waited = cx.now().duration_since(at)
-        >= if looks == 0 {
+        >= if looks == 0 || facts.attempts.lacked_room {
             FIRST_LOOK_AFTER
         } else {
             LATER_LOOKS_AFTER

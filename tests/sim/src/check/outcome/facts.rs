@@ -61,6 +61,8 @@ pub struct VmFacts {
     /// It is not up, or its Node is missing or not Ready.
     pub failed: Fact,
     pub cordoned_by_others: Fact,
+    /// It works, under a cordon of Decant's.
+    pub only_cordoned: Fact,
     /// Its node has no pods.
     pub emptied: Fact,
     /// It has at some time been without a Node.
@@ -258,6 +260,10 @@ impl Facts {
             );
             facts.cordoned_by_others.set(
                 node.is_some_and(|it| it.shown.cordoned && it.shown.cordon.is_none()),
+                now,
+            );
+            facts.only_cordoned.set(
+                world.works(index) && node.is_some_and(|it| it.shown.cordon.is_some()),
                 now,
             );
             facts.emptied.set(node.is_some_and(|it| !it.has_pods), now);

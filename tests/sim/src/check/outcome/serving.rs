@@ -19,13 +19,14 @@ impl Deed<'_> {
         })
     }
 
-    /// The guest loses nothing by it: the node had failed, or its successor serves already.
+    /// The guest loses nothing by it: the node had failed or been stopped, or its successor serves.
     pub(super) fn was_down_already(&self) -> bool {
         let (world, seat) = (self.world, self.world.vms[self.vm].seat);
         let since = self.slot_taken_at().min(self.now) - self.checker.view_delay();
         let facts = &self.checker.facts.vms[self.vm];
         facts.failed.has_held_after(since)
             || facts.machine_deleting.holds()
+            || world.vms[self.vm].stopped
             || !world.wants_seat(seat)
             || world
                 .in_seat(seat)
@@ -108,11 +109,8 @@ impl Deed<'_> {
         let (ours, others): (Vec<_>, Vec<_>) = self.other_seats().partition(is_ours);
         // What Decant has only cordoned, it can give back instead of stopping it.
         let drained = |seat: usize| {
-            let mut nodes = world
-                .in_seat(seat)
-                .filter(|&vm| world.works(vm))
-                .filter_map(|vm| world.node_of(vm));
-            nodes.any(|node| node.shown.cordon.is_some())
+            let mut vms = world.in_seat(seat).map(|vm| &checker.facts.vms[vm]);
+            vms.any(|it| it.only_cordoned.has_held_after(self.known))
         };
         // A new Machine and its VM come by different watches.
         let is_new = |seat: usize| {
