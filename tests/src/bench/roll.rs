@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Row;
 use crate::{
-    Object, Scenario,
+    Object, Scenario, eventually,
     harness::Program,
     kubevirt::{Boot, Infra, Migration, Pool, Settings, Vm},
     secs,
@@ -155,7 +155,12 @@ async fn by_script(s: &Scenario) -> Result<()> {
         .buffer_unordered(AT_ONCE)
         .try_collect::<Vec<_>>()
         .await?;
-    s.wait_running(VMS).await
+    eventually("every guest has recovered", async || {
+        let all = s.evacuations().await?;
+        ensure!(all.iter().all(|it| it.time("/status/finishedAt").is_ok()));
+        Ok(())
+    })
+    .await
 }
 
 async fn measure(s: &Scenario, roll: impl Future<Output = Result<()>>) -> Result<Outcome> {
