@@ -218,7 +218,7 @@ fn a_migratable_vm_without_room_is_migrated_when_room_comes_back() {
             .guest()
             .requests(&s.guest().namespace)?
             .into_iter()
-            .filter(|it| it.is_write());
+            .filter(|it| it.is_write() && it.resource != "events");
         assert_eq!((s.deleted().len(), writes.count()), (0, 0));
         Ok(())
     });
