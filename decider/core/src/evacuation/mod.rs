@@ -134,7 +134,9 @@ impl Evacuation {
         desired.detached = detached.is_some();
         desired.machine = cx.machine().and_then(|machine| {
             let is_out = machine.deleting || machine.detachment.is_some_and(|it| it.complete);
-            if let Some(it) = detached.filter(|it| it.machine_uid == machine.uid && !is_out) {
+            // A new leader commands what is stored before the gates have seen that the pool is paused.
+            let may_detach = !is_out && !machine.paused;
+            if let Some(it) = detached.filter(|it| it.machine_uid == machine.uid && may_detach) {
                 return Some(MachineCommand::Detach {
                     uid: machine.uid.clone(),
                     newer_than: it.newer_than,

@@ -4,10 +4,13 @@ use decant_guards::fault;
 
 use super::{
     context::{Context, Interest, Visibility},
-    record::Replacement,
+    record::{Method, Replacement},
     wait::because,
 };
-use crate::{machine::MachineId, view::Node};
+use crate::{
+    machine::MachineId,
+    view::{Node, Vm, Vmi},
+};
 
 pub(super) enum Back<'a> {
     Node(&'a Node),
@@ -15,6 +18,18 @@ pub(super) enum Back<'a> {
     Unverified,
     /// The guest has all that it asks for without this node.
     NotNeeded(String),
+}
+
+/// Whether `replaceFirst` applies to the VM.
+pub(super) fn comes_first(cx: &Context, vm: &Vm, vmi: &Vmi) -> bool {
+    // A control plane adds and removes its members itself, and a finished VMI serves nothing meanwhile.
+    // A pinned VM's successor would find no host before its own is uncordoned.
+    cx.rules.replace_first
+        && cx.machine().is_some_and(|it| it.detachable)
+        && cx.method(vm) == Method::Replace
+        && !cx.is_member(vm)
+        && vmi.is_live()
+        && cx.pinned(vm).is_none()
 }
 
 /// Looks for a newer Machine of the pool that serves, and claims it. None comes after a scale-down,

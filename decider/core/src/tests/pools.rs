@@ -296,3 +296,31 @@ fn a_machine_that_has_lost_its_vm_is_down_among_vms_that_have_no_machine() {
         b.status("a")
     );
 }
+
+#[test]
+fn a_cleared_mark_frees_no_slot_while_the_machines_delete_may_be_on_its_way() {
+    for lands in [true, false] {
+        let mut b = Bench::new(json!({"fallback": "Replace"}));
+        b.add("h", &["a", "b"], stuck);
+        b.pool("workers", &["a", "b"], |it| {
+            it.remediation = Remediation::SkippedByOthers
+        });
+        b.mark(&["a", "b"]);
+        b.drained("a");
+        b.confirm("a");
+        b.vmi("a", |it| it.mark = None);
+        assert_eq!(
+            (b.state("a").as_str(), machine_command(&b, "a")),
+            ("Restarting/CallingOff", None)
+        );
+        b.confirm("a");
+        b.machine("a", |it| it.deleting = lands);
+        b.node("a", |it| (it.cordoned, it.cordon) = (false, None));
+        b.wait("10m");
+        let expected = match lands {
+            true => ["Restarting/AwaitingVm", "Waiting/Budget"],
+            false => ["Cancelled/MarkCleared", "Draining/Evicting"],
+        };
+        assert_eq!([b.shown("a"), b.shown("b")], expected);
+    }
+}

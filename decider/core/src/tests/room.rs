@@ -182,3 +182,21 @@ fn a_force_that_is_sent_twice_is_one_force() {
     }
     assert_eq!(b.status("a").orders.len(), 2);
 }
+
+#[test]
+fn a_drained_vm_for_which_the_scheduler_finds_no_host_gets_its_node_back_and_waits() {
+    let mut b = marked(json!({}), stuck);
+    b.vmi("a", |vmi| vmi.not_migratable = None);
+    b.drained("a");
+    b.migration("a", MigrationState::Pending);
+    b.vm("a", |vm| {
+        vm.migrations[0].unschedulable = Some("0/2 nodes".to_owned())
+    });
+    b.vm("a", |vm| vm.migrations.clear());
+    assert_eq!(
+        (b.shown("a").as_str(), b.node_intent("a")),
+        ("Queued/NoRoom", Some(NodeIntent::Release))
+    );
+    b.wait("1m");
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}

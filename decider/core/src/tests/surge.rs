@@ -179,3 +179,34 @@ fn a_plan_shows_where_it_applies_and_a_control_plane_machine_is_not_detached() {
         );
     }
 }
+
+#[test]
+fn a_drain_that_began_under_a_pause_has_the_successor_made_first_when_the_pause_ends() {
+    let mut b = workers(1);
+    b.machine("a", |it| it.paused = true);
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Draining/Evicting");
+    b.cordoned_for_drain("a");
+    b.machine("a", |it| it.paused = false);
+    assert_eq!(
+        (b.shown("a").as_str(), b.node_intent("a")),
+        ("Draining/AwaitingSuccessor", Some(NodeIntent::Release))
+    );
+    detach(&mut b, "a");
+}
+
+#[test]
+fn a_new_leader_detaches_no_machine_of_a_paused_pool() {
+    let mut b = workers(1);
+    b.mark(&["a"]);
+    let machine = b.core.fleet.machine(&machine_of("a")).cloned();
+    b.fail_over("1s");
+    b.tell(Input::Machine(machine_of("a"), machine));
+    b.tell(Input::MachinesSynced(true));
+    assert!(matches!(
+        machine_command(&b, "a"),
+        Some(MachineCommand::Detach { .. })
+    ));
+    b.machine("a", |it| it.paused = true);
+    assert_eq!(machine_command(&b, "a"), None);
+}

@@ -132,7 +132,8 @@ impl Sim {
                 let what = if mark.is_some() { "cordon" } else { "uncordon" };
                 emit!(self.agenda, "Decant's {what} of {name} is written");
                 self.agenda.count(what);
-                self.checker.writing_cordon(&name, node);
+                self.checker
+                    .writing_cordon(&name, node, self.world.guests[guest].forged);
                 let (world, now) = (&self.world, self.agenda.now);
                 match (world.vm_of(guest, &name), &mark) {
                     (Some(vm), Some(mark)) if !node.shown.cordoned => {

@@ -66,11 +66,19 @@ impl Checker {
             .any(|it| keeps_slot(it) && (it != index || happened != PlannedAction::Blocked))
             && [happened, action].contains(&PlannedAction::Blocked)
             && ![happened, action].contains(&PlannedAction::Migrate);
+        // A pinned VM's replacement has counted this one's successor, and its own finds no host.
+        let successor_taken = (action, happened)
+            == (PlannedAction::Replace, PlannedAction::Blocked)
+            && world.guests[vm.guest].terms.replaces_first
+            && world.vms.iter().zip(&self.facts.vms).any(|(it, facts)| {
+                it.guest == vm.guest && it.removed && (it.pinned.is_some() || facts.has_lacked_room)
+            });
         require!(
             Plan,
             happened == action
                 || self.excuses.allow(Excuse::OrderOfMarks, races || contested)
                 || self.excuses.allow(Excuse::SparedByDrain, spared)
+                || self.excuses.allow(Excuse::SuccessorsAlike, successor_taken)
                 || self.excuses.allow(Excuse::FalseNodes, false_nodes)
                 || self.excuses.allow(
                     Excuse::SuccessorUnknown,

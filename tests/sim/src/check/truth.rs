@@ -135,11 +135,11 @@ impl Checker {
     }
 
     /// Decant is about to set its mark on the Node, or lift its cordon.
-    pub fn writing_cordon(&mut self, name: &NodeName, node: &Node) {
+    pub fn writing_cordon(&mut self, name: &NodeName, node: &Node, forged: bool) {
         let check = || {
             require!(
                 Undo,
-                !node.tenants_cordon,
+                !node.tenants_cordon || self.excuses.allow(Excuse::FalseNodes, forged),
                 "the tenant's cordon of {name} is taken for ours"
             );
             Ok(())
@@ -292,7 +292,12 @@ impl Checker {
             let stuck = self
                 .excuses
                 .allow(Excuse::HostNeverSeenCordoned, !record.status.host_cordoned);
-            return stuck.then_some(OrderKind::Cancel);
+            let uncounted =
+                record.status.reason == Reason::Quorum && world.has_false_nodes(vm.guest);
+            return stuck.then_some(OrderKind::Cancel).or_else(|| {
+                let forced = self.excuses.allow(Excuse::FalseNodes, uncounted);
+                forced.then_some(OrderKind::Force)
+            });
         }
         let mut seat = world.in_seat(vm.seat).map(|vm| &world.vms[vm]);
         let intruder = vm.retired && vm.machine.is_none() && !vm.removed;

@@ -200,7 +200,13 @@ impl Sim {
         let it = &world.vms[vm];
         let machine = it.machine.as_ref()?;
         match fault {
-            Fault::ScaledDown => world.scale_down(vm, agenda)?,
+            Fault::ScaledDown => {
+                let (guest, lacking) = (it.guest, world.lacking_in_pool_of(vm));
+                world.scale_down(vm, agenda)?;
+                if lacking <= 1 {
+                    self.checker.facts.pool_was_whole(world, guest);
+                }
+            }
             Fault::RolledOut => world.roll_out(vm, agenda)?,
             Fault::PoolsPaused => {
                 world.pause_pools(it.guest, !world.guests[it.guest].paused, agenda)

@@ -103,6 +103,19 @@ impl World {
         replicas
     }
 
+    /// How many Machines that serve the VM's pool is short of.
+    pub fn lacking_in_pool_of(&self, vm: usize) -> usize {
+        let (guest, pool) = (self.vms[vm].guest, self.vms[vm].pool());
+        let serves = |&(index, it): &(usize, &Vm)| {
+            (it.guest, it.pool()) == (guest, pool)
+                && it.is_in_pool()
+                && it.machine.iter().all(|it| !it.deleting)
+                && self.works(index)
+        };
+        let serving = self.vms.iter().enumerate().filter(serves).count();
+        self.replicas(guest)[pool].saturating_sub(serving)
+    }
+
     /// Changes the VM's Machine, if it has one.
     pub fn edit_machine(&mut self, vm: usize, edit: impl FnOnce(&mut Machine)) {
         if let Some(machine) = &mut self.vms[vm].machine {

@@ -89,6 +89,17 @@ pub(super) fn no_successor(it: &mut Candidate) -> Option<Wait> {
         .then(|| it.facts.no_successor.clone().map(Wait::NoSuccessor))?
 }
 
+/// `replaceFirst` did not apply when the drain began, as under a pause, and does now.
+pub(super) fn successor_due(it: &mut Candidate) -> Option<Wait> {
+    let skipped = it.facts.detached.is_none()
+        && !it.replacing
+        && !it.facts.pinned
+        && !it.is_member()
+        && it.cx.emergency().is_none()
+        && successor::comes_first(it.cx, it.vm, it.vmi);
+    skipped.then_some(Wait::Detaching(None))
+}
+
 /// The successor that was made first has failed since.
 pub(super) fn successor_lost(it: &mut Candidate) -> Option<Wait> {
     let mut detached = it.facts.detached.clone()?;

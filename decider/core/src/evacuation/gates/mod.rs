@@ -69,6 +69,7 @@ const BEFORE_DELETE: &[Gate] = &[
     Gate(comeback::room,             Waived, CallsOff, "skip-gate-room-at-delete"),
     Gate(views::guest,               Waived, Delays,   "skip-gate-guest-view"),
     Gate(quorum::last_member,        Waived, CallsOff, "skip-gate-last-member"),
+    Gate(comeback::successor_due,    Waived, CallsOff, "skip-gate-successor-lost"),
     Gate(comeback::successor_lost,   Waived, Delays,   "skip-gate-successor-lost"),
     Gate(views::infras,              Waived, Delays,   "skip-gate-infra-views-at-delete"),
     Gate(budget::deadlock,           Waived, Delays,   "skip-gate-deadlock"),

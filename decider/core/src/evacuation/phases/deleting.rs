@@ -84,7 +84,7 @@ impl Deleting {
         self.held_since.is_some()
     }
 
-    /// A gate has been shut for so long that a delete of the Machine from before would have shown.
+    /// The delete of the Machine has been withdrawn for so long that one from before would have shown.
     pub(in crate::evacuation) fn has_let_go(&self, cx: &Context) -> bool {
         self.held_since
             .is_some_and(|since| cx.clock.passed(after(since, DELETE_IN_FLIGHT)))
@@ -121,13 +121,19 @@ impl Deleting {
         }
         // The delete may be in flight. Ending now could leave a VM down with nobody to start it, so
         // the actuator must first confirm that it has let go. No such promise can be had for a
-        // Machine's delete, which is called off only where it cannot be on its way.
+        // Machine's delete, which is called off only once it cannot be on its way.
         let can_call_off = !replacing || it.vmi.mark.is_none() || self.has_let_go(cx);
         let called_off = can_call_off
             .then(|| ended::called_off(facts, cx, it))
             .flatten();
         self.calling_off = called_off.is_some();
         let wait = match called_off {
+            Some((_, cause)) if replacing && !self.has_let_go(cx) => {
+                let since = *self.held_since.get_or_insert(cx.now());
+                self.takedown.stop_window();
+                self.takedown.deadline = Some(after(since, DELETE_IN_FLIGHT));
+                return Next::Stay(Wait::CallingOff(cause));
+            }
             Some(why) if is_confirmed(cx) || fault!("call-off-unconfirmed") => {
                 return ended::cancel(why, it.vmi);
             }

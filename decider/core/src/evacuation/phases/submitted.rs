@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Where only the scheduler says that there is no room, the only way to ask again is a new VMIM.
-const ROOM_PAUSE: SignedDuration = SignedDuration::from_mins(1);
+pub(super) const ROOM_PAUSE: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) fn enter(
     facts: &mut Facts,

@@ -8,7 +8,7 @@ use crate::evacuation::{
     context::{Context, Running},
     desired::{self, Desired},
     gates::{self, Effect},
-    record::{Method, Override},
+    record::Override,
     state::{Facts, Stage, Surging, Waiting},
     successor,
     wait::Wait,
@@ -17,15 +17,7 @@ use crate::evacuation::{
 
 /// `None` if the drain is to begin at once.
 pub(super) fn enter(facts: &mut Facts, cx: &Context, it: Running) -> Option<Next> {
-    // A control plane adds and removes its members itself, and a finished VMI serves nothing meanwhile.
-    // A pinned VM's successor would find no host before its own is uncordoned.
-    let applies = cx.rules.replace_first
-        && cx.machine()?.detachable
-        && cx.method(it.vm) == Method::Replace
-        && !cx.is_member(it.vm)
-        && it.vmi.is_live()
-        && cx.pinned(it.vm).is_none()
-        && !facts.orders.forced;
+    let applies = successor::comes_first(cx, it.vm, it.vmi) && !facts.orders.forced;
     if applies && cx.emergency().is_some() {
         facts.note_override(Override::ReplaceFirst);
         return None;

@@ -3,7 +3,7 @@
 use decant_guards::fault;
 use jiff::SignedDuration;
 
-use super::{Next, draining, queued, surging};
+use super::{Next, draining, queued, submitted, surging};
 use crate::{
     clock::show,
     command::NodeIntent,
@@ -15,6 +15,7 @@ use crate::{
         state::{Facts, Forecast, Stage, Waiting},
         wait::Wait,
     },
+    policy::OnNoRoom,
     view::{Migration, Owner},
 };
 
@@ -46,14 +47,35 @@ pub(super) fn could_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
     let follows = facts.fallback_cause() == Some(FallbackCause::NotMigratable)
         && it.vm.unfinished_migrations().any(is_anothers);
     let is_idle = !it.vmi.migrating && !it.vm.has_unfinished_migration();
-    (is_idle || follows)
-        && !facts.orders.forced
+    (is_idle || follows) && it.vm.lack_of_room().is_none() && may_migrate(facts, cx, it)
+}
+
+fn may_migrate(facts: &Facts, cx: &Context, it: Running) -> bool {
+    !facts.orders.forced
         && it.vmi.is_live()
         && it.vm.owner == Owner::Active
         && it.vm.preflight.is_some()
-        && it.vm.lack_of_room().is_none()
         && queued::obstacle(cx, it).is_none()
         && !cx.is_too_late_to_migrate()
+}
+
+/// The scheduler found no host for the try after a drain. Its word goes with the VMIM, so the VM
+/// waits for room in the queue, where new ones ask again.
+fn queue_for_room(facts: &mut Facts, cx: &Context, it: Running) -> Option<Next> {
+    let attempts = &facts.attempts;
+    if !(attempts.after_drain && attempts.lacked_room)
+        || attempts.second_looks >= MOST_LOOKS
+        || cx.rules.on_no_room != OnNoRoom::Wait
+        || cx.observed().is_some()
+        || !may_migrate(facts, cx, it)
+    {
+        return None;
+    }
+    facts.fallback = None;
+    facts.attempts.after_drain = false;
+    facts.attempts.second_looks += 1;
+    let why = Wait::MigratingAgain("no host was found for it after the drain".to_owned());
+    Some(queued::enter_again(facts, cx, submitted::ROOM_PAUSE, why))
 }
 
 /// Goes back to migrating if the cause of the fallback has gone, or may have (invariant 3).
@@ -96,7 +118,9 @@ fn second_look(facts: &mut Facts, cx: &Context, it: Running, may_drain: bool) ->
 
 impl Waiting {
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context, it: Running) -> Next {
-        if let Some(next) = second_look(facts, cx, it, false) {
+        if let Some(next) =
+            queue_for_room(facts, cx, it).or_else(|| second_look(facts, cx, it, false))
+        {
             return next;
         }
         let mut candidate = Candidate::new(cx, facts, it);

@@ -295,6 +295,17 @@ impl Facts {
         *seat = Some(Stop { counts, ..stop });
     }
 
+    /// A scale-down has left the workers' pool with all that it asks for, until it removed a Machine.
+    /// If that was one that served, the gap is the tenant's.
+    pub fn pool_was_whole(&mut self, world: &World, guest: usize) {
+        for (vm, facts) in world.vms.iter().zip(&mut self.vms) {
+            let is_replaced = vm.machine.iter().all(|it| it.deleting);
+            if vm.guest == guest && !vm.etcd && vm.machine_id.is_some() && is_replaced {
+                facts.stop.iter_mut().for_each(|it| it.counts = false);
+            }
+        }
+    }
+
     /// Decant no longer answers for what this evacuation has taken down.
     pub fn write_off(&mut self, evacuation: &EvacuationId) {
         let stops = self.vms.iter_mut().flat_map(|it| &mut it.stop);

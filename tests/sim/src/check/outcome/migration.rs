@@ -39,7 +39,7 @@ struct Try {
     lacked_room: bool,
     /// It was made when the node had no pods.
     after_drain: bool,
-    /// It was made under a cordon, or with no Node that could be found to cordon.
+    /// It was made under a cordon, even one that the tenant had just lifted, or with no Node that could be found to cordon.
     cordoned: bool,
     /// It had not ended when the node's last pod left.
     outlasted_drain: bool,
@@ -73,7 +73,9 @@ impl Tries {
             }
         }
         let drained = world.node_of(index).is_some_and(|node| !node.has_pods);
-        let cordoned = world.node_of(index).is_none_or(|node| node.shown.cordoned)
+        let cordoned = world
+            .node_of(index)
+            .is_none_or(|node| node.shown.cordoned || node.shown.cordon.is_some())
             || matches!(vm.naming, Naming::Nothing | Naming::Twice);
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));

@@ -102,7 +102,7 @@ impl Checker {
                 deed.check_quorum(method),
                 deed.check_comes_back(method),
                 deed.check_budget(Some(method)),
-                deed.check_successor(),
+                deed.check_successor(method),
                 deed.check_remediation(method, drained_for),
                 deed.check_migration(),
                 deed.check_drain(drained_for),
@@ -287,12 +287,14 @@ impl Deed<'_> {
     }
 
     /// Under `replaceFirst` the pool is whole without the VM, and has been for a moment at least.
-    fn check_successor(&self) -> Verdict {
+    /// A VM is restarted only once its detachment has been called off, and then counts like any other.
+    fn check_successor(&self, method: Method) -> Verdict {
         let vm = &self.world.vms[self.vm];
         let short = self.checker.facts.guests[vm.guest].none_joined_since(vm, self.world);
         require!(
             Serving,
-            !self.has_successor()
+            method == Method::DeleteVmi
+                || !self.has_successor()
                 || !short
                 || self.excuse(Excuse::FalseNodes, self.world.has_false_nodes(vm.guest))
                 || self.guest_was_unseen(),
