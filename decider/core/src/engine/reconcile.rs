@@ -16,7 +16,7 @@ use crate::{
     command::Target,
     evacuation,
     policy::Rules,
-    record::Record,
+    record::{Record, Status},
     view::{MigrationState, Vm},
 };
 
@@ -197,7 +197,12 @@ impl Core {
             .filter(|it| from.status.ordered(it.action).is_none());
         status.orders.extend(orders.cloned());
         let cx = self.context(from, clock);
-        evacuation::step(&mut status, &cx, has_turn);
+        if evacuation::step(&mut status, &cx, has_turn).is_err() {
+            // Nothing is decided for this VM, and all the others go on.
+            status = from.status.clone();
+            status.message = Status::CIRCLING.to_owned();
+            status.alert = true;
+        }
         self.set_interest(&from.id, cx.interest.get());
 
         let can_wait = || {

@@ -57,8 +57,14 @@ impl From<Record> for Evacuation {
     }
 }
 
+/// Several times the longest way through the stages.
+const MOST_STAGES: usize = 64;
+
+/// Two stages hand the evacuation back and forth, which is a fault in their rules.
+pub(crate) struct Circling;
+
 /// Decides on an evacuation. A stage that it enters runs at once, until one says what it waits for.
-pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
+pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) -> Result<(), Circling> {
     let now = cx.now();
     let say = |status: &mut Status, wait: Wait, may_alert: bool| {
         let shown = wait.show();
@@ -69,10 +75,10 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
         if !status.phase.is_final() && cx.clock.passed(after(cx.infra.since, cx.agent_grace)) {
             say(status, Wait::InfraAway(cx.vm_id.infra.clone()), true);
         }
-        return;
+        return Ok(());
     }
     if !cx.machine_is_in_view {
-        return;
+        return Ok(());
     }
     if !status.phase.is_final() {
         status.note_policies(&cx.rules.policies);
@@ -83,13 +89,16 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
         facts.host_cordoned = true;
         facts.host_unschedulable |= !cx.host_by_taint;
     }
-    loop {
+    for _ in 0..MOST_STAGES {
         emergency::shorten(&mut stage, &mut facts, cx);
         let next = phases::step(&mut stage, &mut facts, cx, has_turn);
         stored::write(&facts, &stage, status);
         match next {
-            Next::Rest => return,
-            Next::Stay(wait) => return say(status, wait, true),
+            Next::Rest => return Ok(()),
+            Next::Stay(wait) => {
+                say(status, wait, true);
+                return Ok(());
+            }
             Next::Become(next) => stage = next,
             Next::Enter(next, wait) => {
                 stage = next;
@@ -107,6 +116,7 @@ pub(crate) fn step(status: &mut Status, cx: &Context, has_turn: bool) {
             }
         }
     }
+    Err(Circling)
 }
 
 impl Evacuation {

@@ -210,3 +210,19 @@ fn a_new_leader_detaches_no_machine_of_a_paused_pool() {
     b.machine("a", |it| it.paused = true);
     assert_eq!(machine_command(&b, "a"), None);
 }
+
+#[test]
+fn the_only_machine_of_a_pool_has_its_successor_first_though_it_is_still_detached_from_before() {
+    let mut b = Bench::new(json!({"fallback": "Replace", "replaceFirst": true}));
+    b.add("h", &["a"], stuck);
+    b.pool("workers", &["a"], |it| {
+        it.detachable = true;
+        it.remediation = Remediation::SkippedByOthers;
+    });
+    b.mark(&["a"]);
+    detach(&mut b, "a");
+    b.machine("a", |it| it.paused = true);
+    assert_eq!(b.state("a"), "Draining/Evicting");
+    b.machine("a", |it| it.paused = false);
+    assert_eq!(b.shown("a"), "Draining/AwaitingSuccessor");
+}

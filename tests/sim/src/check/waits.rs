@@ -7,7 +7,7 @@ use decant_core::{
     Core, Input, Output,
     command::Dispatch,
     machine::Remediation,
-    record::{Phase, Reason, Record},
+    record::{Phase, Reason, Record, Status},
     view::{Outcome, Owner},
 };
 use jiff::Timestamp;
@@ -65,6 +65,11 @@ impl<'a> Case<'a> {
     fn check_wait(&self, store: &'a Store) -> Verdict {
         let (id, status) = (&self.record.id, &self.record.status);
         let (phase, reason) = (status.phase, status.reason);
+        require!(
+            Ends,
+            status.message != Status::CIRCLING,
+            "{id} goes in circles"
+        );
         if self.is_blind() {
             let infra = self.known.infra(&self.record.spec.infra);
             let says_so = reason == Reason::InfraAway && status.alert;

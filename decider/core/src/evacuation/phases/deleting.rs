@@ -70,7 +70,9 @@ pub(super) fn note_pinning(facts: &mut Facts, cx: &Context, it: Running) {
 pub(super) fn machine_of(cx: &Context) -> Option<Replacement> {
     let machine = cx.machine()?;
     let pool = machine.pool.clone()?;
-    let (newer_than, _) = *cx.guest.pools.get(&pool).next_back()?;
+    // One that is still detached is not among its pool's Machines, and may be the only one.
+    let newest = cx.guest.pools.get(&pool).next_back();
+    let newer_than = newest.map_or(machine.created, |(at, _)| machine.created.max(*at));
     Some(Replacement {
         machine_uid: machine.uid.clone(),
         pool,

@@ -165,6 +165,9 @@ pub struct Status {
 }
 
 impl Status {
+    /// The message of an evacuation on which no decision can be reached.
+    pub const CIRCLING: &str = "Decant's rules contradict each other here, so it takes no further step; please report this";
+
     pub(super) fn new(now: Timestamp) -> Self {
         Self {
             phase: Phase::Waiting,
