@@ -47,7 +47,13 @@ pub(crate) fn may_uncordon(
     {
         return false;
     }
-    if *ready && *boot_id != cordon.boot_id {
+    // Without a record, only its VM says which Machine is the node's.
+    let is_unmatched = owner.is_none() && !guest.vms_by_node.has(name);
+    if owner.is_none() && !(fleet.machines_synced || fleet.machines_overdue) {
+        return false;
+    }
+    let may_be_deleted = is_unmatched && !guest.counts.deleting_machines.is_empty();
+    if *ready && *boot_id != cordon.boot_id && !may_be_deleted {
         return true;
     }
     let Some(id) = guest.vms_by_node.get(name).next() else {

@@ -43,6 +43,11 @@ impl Core {
                 .any(|it| it.takes_node_down() || it.record.replacement().is_some())
             {
                 self.touch_guest(&entry.spec().guest);
+                // A successor that it claims is no longer another's to remove.
+                let counts = &self.fleet.guests[&entry.spec().guest].counts;
+                self.dirty
+                    .machines
+                    .extend(counts.detached_machines.iter().cloned());
             }
         }
         self.cache.set(id, entry);

@@ -40,7 +40,9 @@ impl Evacuation {
     pub fn accept(&self, order: OrderKind, cx: &Context) -> Result<OrderKind, OrderRefused> {
         let vmi = cx.running().map(|it| it.vmi).filter(|vmi| !vmi.terminating);
         let takedown = self.stage.takedown();
-        let deleted = takedown.is_some() && vmi.is_none();
+        // A VMI that is out of view, and whose delete is held, is still there.
+        let spared = !cx.infra.synced && matches!(&self.stage, Stage::Deleting(it) if it.is_held());
+        let deleted = takedown.is_some() && vmi.is_none() && !spared;
         let replacing = takedown.is_some_and(|it| it.replacing);
         Err(match (order, &self.stage) {
             (_, Stage::Ended(ended)) => OrderRefused::Ended(ended.phase),

@@ -101,3 +101,29 @@ fn a_retired_infra_cluster_is_forgotten_unless_a_policy_expects_it() {
         (1, 1, None)
     );
 }
+
+#[test]
+fn a_cordon_without_a_record_stays_until_it_is_known_whether_its_machine_is_being_deleted() {
+    let mut b = marked(json!({}), stuck);
+    b.pool("workers", &["a"], |_| {});
+    b.cordoned_for_drain("a");
+    let machine = b.core.fleet.machine(&machine_of("a")).cloned();
+    let deleting = machine.map(|it| Machine {
+        deleting: true,
+        ..it
+    });
+    b.node("a", |node| node.boot_id = "another".into());
+    let mut snapshots = b.fail_over("1s");
+    b.core = Core::new(b.core.settings.clone(), 9, Vec::new(), b.now);
+    let inputs = [
+        Input::Policies(vec![b.policy.clone()]),
+        snapshots.remove(1),
+        Input::Machine(machine_of("a"), deleting),
+        Input::MachinesSynced(true),
+        snapshots.remove(0),
+    ];
+    for input in inputs {
+        b.tell(input);
+        assert_ne!(b.node_intent("a"), Some(NodeIntent::Release));
+    }
+}

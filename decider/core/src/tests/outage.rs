@@ -78,3 +78,34 @@ fn a_notice_that_never_reached_the_node_is_given_after_the_outage() {
         assert_eq!(b.state("a"), state);
     }
 }
+
+#[test]
+fn a_node_that_comes_back_after_a_held_and_extended_window_is_drained_before_the_delete() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a"], stuck);
+    let node = b.core.fleet.guests[&guest_of("a")].nodes.get(&"a".into());
+    let back = vec![("a".into(), node.cloned())];
+    b.tell(Input::GuestSnapshot(guest_of("a"), Vec::new()));
+    b.mark(&["a"]);
+    b.preflight("a", |it| it.cannot_start = Some("a volume".to_owned()));
+    outage(&mut b, "1h");
+    b.wait("1h");
+    assert_eq!(b.state("a"), "Draining/CannotStart");
+    b.tell(Input::GuestSnapshot(guest_of("a"), back));
+    b.preflight("a", |it| it.cannot_start = None);
+    b.wait("5m");
+    assert_eq!(b.state("a"), "Draining/Evicting");
+}
+
+#[test]
+fn a_held_delete_is_not_released_while_its_vmi_is_only_out_of_view() {
+    let mut b = marked(json!({}), stuck);
+    b.drained("a");
+    b.preflight("a", |it| it.cannot_start = Some("a volume".to_owned()));
+    assert_eq!(b.state("a"), "Restarting/CannotStart");
+    b.fail_over("1s");
+    assert_eq!(
+        b.order("a", OrderKind::Release),
+        Err(crate::OrderRefused::NotDeleted)
+    );
+}

@@ -226,3 +226,21 @@ fn the_only_machine_of_a_pool_has_its_successor_first_though_it_is_still_detache
     b.machine("a", |it| it.paused = false);
     assert_eq!(b.shown("a"), "Draining/AwaitingSuccessor");
 }
+
+#[test]
+fn a_machine_that_is_put_back_is_not_taken_for_anothers_successor() {
+    let mut b = workers(3);
+    successor(&mut b, "d");
+    b.node("d", |node| node.ready = true);
+    b.machine("d", |it| {
+        it.detachment = Some(Detachment {
+            complete: true,
+            newer_than: it.created,
+        })
+    });
+    b.mark(&["a"]);
+    detach(&mut b, "a");
+    b.tell(Input::Pool(guest_of("a"), "workers".to_owned(), Some(4)));
+    b.machine("d", |it| it.detachment = None);
+    assert_eq!(b.shown("a"), "Draining/AwaitingSuccessor");
+}

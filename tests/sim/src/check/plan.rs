@@ -56,7 +56,9 @@ impl Checker {
         let false_nodes = world.has_false_nodes(vm.guest) && action == PlannedAction::Blocked;
         let mut peers = (0..world.vms.len()).filter(|&it| world.vms[it].guest == vm.guest);
         let keeps_slot = |vm: usize| {
+            let mut latest = self.pasts.values().filter_map(|it| it.versions.last());
             self.facts.vms[vm].stop.is_some()
+                || latest.any(|it| it.spec.vm() == world.vms[vm].id && it.status.phase.holds_slot())
                 || world.vms[vm].machine.iter().any(|it| it.detached.is_some())
                 || world
                     .node_of(vm)

@@ -21,7 +21,9 @@ pub(in crate::evacuation) struct Candidate<'a> {
     pub node: Option<NodeRef>,
     /// It has its slot, and asks for the delete.
     pub at_delete: bool,
-    /// The delete of its Machine has been decided.
+    /// Its delete has been decided.
+    pub commanded: bool,
+    /// That is the delete of its Machine.
     pub replacing: bool,
     /// What an emergency has let it pass.
     pub overridden: Vec<Override>,
@@ -43,6 +45,7 @@ impl<'a> Candidate<'a> {
             vmi,
             node: facts.node.clone(),
             at_delete: false,
+            commanded: false,
             replacing: false,
             overridden: Vec::new(),
             later: Vec::new(),

@@ -92,7 +92,7 @@ pub(super) fn no_successor(it: &mut Candidate) -> Option<Wait> {
 /// `replaceFirst` did not apply when the drain began, as under a pause, and does now.
 pub(super) fn successor_due(it: &mut Candidate) -> Option<Wait> {
     let skipped = it.facts.detached.is_none()
-        && !it.replacing
+        && !it.commanded
         && !it.facts.pinned
         && !it.is_member()
         && it.cx.emergency().is_none()

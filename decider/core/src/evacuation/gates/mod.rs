@@ -144,7 +144,7 @@ pub(super) fn at_delete(
     cx: &Context,
     it: Running,
 ) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
-    at_commanded_delete(facts, cx, it, false)
+    before_delete(Candidate::new(cx, facts, it))
 }
 
 /// The same, once it is decided whether the Machine is deleted.
@@ -155,8 +155,13 @@ pub(super) fn at_commanded_delete(
     replacing: bool,
 ) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
     let mut candidate = Candidate::new(cx, facts, it);
-    candidate.at_delete = true;
+    candidate.commanded = true;
     candidate.replacing = replacing;
+    before_delete(candidate)
+}
+
+fn before_delete(mut candidate: Candidate) -> (Option<(Wait, Effect)>, Option<Timestamp>) {
+    candidate.at_delete = true;
     (
         first_shut(BEFORE_DELETE, &mut candidate),
         candidate.tenant.stalled_since,

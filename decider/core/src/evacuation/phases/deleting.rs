@@ -70,9 +70,14 @@ pub(super) fn note_pinning(facts: &mut Facts, cx: &Context, it: Running) {
 pub(super) fn machine_of(cx: &Context) -> Option<Replacement> {
     let machine = cx.machine()?;
     let pool = machine.pool.clone()?;
-    // One that is still detached is not among its pool's Machines, and may be the only one.
-    let newest = cx.guest.pools.get(&pool).next_back();
-    let newer_than = newest.map_or(machine.created, |(at, _)| machine.created.max(*at));
+    // One that is detached, as this one may be, is no successor when it is put back.
+    let detached = cx.guest.counts.detached_machines.iter();
+    let newest = cx.guest.pools.get(&pool).next_back().map(|(_, id)| id);
+    let known = detached.chain(newest).map(|id| &cx.guest.machines[id]);
+    let newer_than = known
+        .filter(|it| it.pool == machine.pool)
+        .map(|it| it.created)
+        .fold(machine.created, Ord::max);
     Some(Replacement {
         machine_uid: machine.uid.clone(),
         pool,
@@ -208,7 +213,9 @@ impl Deleting {
         let forced = facts.orders.forced;
         let replacing = self.takedown.replacing;
         if self.calling_off || self.is_held() {
-            desired.vm = (self.calling_off || !replacing).then_some(VmIntent::Confirm);
+            desired.vm = (self.calling_off || !replacing)
+                .then_some(VmIntent::Confirm)
+                .or_else(|| desired::withdraw(facts, cx, true));
             return desired;
         }
         desired.needs_room = !forced && !facts.pinned && facts.detached.is_none();

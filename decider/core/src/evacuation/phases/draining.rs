@@ -74,6 +74,11 @@ impl Draining {
         if facts.node.is_none() {
             facts.node = cx.find_node(facts, it);
             self.node_found_at = facts.node.is_some().then(|| cx.now());
+            // The VM has been kept past a window in which no pod could be evicted, and past its extension.
+            let is_spent = facts.window_extended && self.held && cx.emergency().is_none();
+            if facts.node.is_some() && is_spent {
+                return Next::Enter(stage(cx, None), Wait::DrainBegun);
+            }
         }
         let report = drain_report(facts, cx);
         if let Some(progress) = report.and_then(|report| report.drain.as_ref()) {

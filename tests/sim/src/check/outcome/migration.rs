@@ -76,7 +76,8 @@ impl Tries {
         let cordoned = world
             .node_of(index)
             .is_none_or(|node| node.shown.cordoned || node.shown.cordon.is_some())
-            || matches!(vm.naming, Naming::Nothing | Naming::Twice);
+            || matches!(vm.naming, Naming::Nothing | Naming::Twice)
+            || world.guests[vm.guest].forged;
         for vmim in &vm.vmims {
             let known = self.tries.iter().position(|it| vmim.is(&it.id));
             let position = match known {

@@ -290,7 +290,10 @@ impl Deed<'_> {
     /// A VM is restarted only once its detachment has been called off, and then counts like any other.
     fn check_successor(&self, method: Method) -> Verdict {
         let vm = &self.world.vms[self.vm];
-        let short = self.checker.facts.guests[vm.guest].none_joined_since(vm, self.world);
+        // A successor's own seat is filled if the Machine that it was made for has been put back.
+        let mut seat = self.world.in_seat(vm.seat);
+        let short = self.checker.facts.guests[vm.guest].none_joined_since(vm, self.world)
+            && !seat.any(|it| it != self.vm && self.world.works(it));
         require!(
             Serving,
             method == Method::DeleteVmi

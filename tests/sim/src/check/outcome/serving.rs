@@ -117,10 +117,16 @@ impl Deed<'_> {
             let mut machines = world.in_seat(seat).flat_map(|vm| &world.vms[vm].machine);
             machines.any(|it| it.created > self.known)
         };
+        // Its owner has stopped it and its Node is gone, though its VMI has yet to end.
+        let is_dropped = |seat: usize| {
+            let it = &world.vms[seat];
+            it.machine_id.is_none() && !it.is_wanted() && world.node_of(seat).is_none()
+        };
         let others = others.into_iter().filter(|&seat| {
             checker.facts.vms[seat].seat_down.has_held_since(self.known)
                 && !drained(seat)
                 && !is_new(seat)
+                && !is_dropped(seat)
         });
         let (ours, others) = (ours.len(), others.count());
         // The tenant has passed off another node, which may be down already, as this VM's.
