@@ -23,6 +23,10 @@ pub enum OrderRefused {
     BeingReplaced,
     #[error("its VMI has not been deleted, so there is no node to give up on; cancel or force it")]
     NotDeleted,
+    #[error(
+        "its infra cluster is out of view, so its VMI may still run; try again when it is back"
+    )]
+    OutOfView,
     #[error("it is only observed; have the policy act, or fence CAPK off")]
     OnlyObserved,
     #[error("its migration is in post-copy, where deleting the VMI would destroy the VM's state")]
@@ -40,14 +44,14 @@ impl Evacuation {
     pub fn accept(&self, order: OrderKind, cx: &Context) -> Result<OrderKind, OrderRefused> {
         let vmi = cx.running().map(|it| it.vmi).filter(|vmi| !vmi.terminating);
         let takedown = self.stage.takedown();
-        // A VMI that is out of view, and whose delete is held, is still there.
-        let spared = !cx.infra.synced && matches!(&self.stage, Stage::Deleting(it) if it.is_held());
-        let deleted = takedown.is_some() && vmi.is_none() && !spared;
+        let deleted = takedown.is_some() && vmi.is_none();
         let replacing = takedown.is_some_and(|it| it.replacing);
         Err(match (order, &self.stage) {
             (_, Stage::Ended(ended)) => OrderRefused::Ended(ended.phase),
             _ if self.record.is_newer() => OrderRefused::NewerRelease,
             (OrderKind::Pause | OrderKind::Resume, _) => OrderRefused::NotForEvacuations(order),
+            // The VMI may still run, and the order would then free the slot of a delete yet to come.
+            (OrderKind::Release, Stage::Deleting(_)) if !cx.infra.synced => OrderRefused::OutOfView,
             (OrderKind::Release, _) if deleted => return Ok(order),
             (OrderKind::Release, _) => OrderRefused::NotDeleted,
             _ if deleted => OrderRefused::AlreadyDeleted,

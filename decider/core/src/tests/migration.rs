@@ -274,3 +274,15 @@ fn under_stop_in_place_the_scheduler_is_asked_again_before_a_delete_that_was_hel
     b.preflight("a", |it| it.cannot_start = None);
     assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
 }
+
+#[test]
+fn a_vm_that_becomes_migratable_while_its_delete_is_held_migrates() {
+    let mut b = marked(json!({}), stuck);
+    b.drained("a");
+    b.preflight("a", |it| it.cannot_start = Some("a volume".to_owned()));
+    b.vmi("a", |vmi| vmi.not_migratable = None);
+    assert_eq!(b.state("a"), "Restarting/CannotStart");
+    b.confirm("a");
+    b.preflight("a", |it| it.cannot_start = None);
+    assert_eq!(b.vm_intent("a"), Some(VmIntent::Migrate));
+}

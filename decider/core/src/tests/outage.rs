@@ -98,14 +98,12 @@ fn a_node_that_comes_back_after_a_held_and_extended_window_is_drained_before_the
 }
 
 #[test]
-fn a_held_delete_is_not_released_while_its_vmi_is_only_out_of_view() {
+fn a_slot_is_not_released_while_its_vmi_is_only_out_of_view() {
     let mut b = marked(json!({}), stuck);
     b.drained("a");
-    b.preflight("a", |it| it.cannot_start = Some("a volume".to_owned()));
-    assert_eq!(b.state("a"), "Restarting/CannotStart");
     b.fail_over("1s");
     assert_eq!(
         b.order("a", OrderKind::Release),
-        Err(crate::OrderRefused::NotDeleted)
+        Err(crate::OrderRefused::OutOfView)
     );
 }

@@ -59,7 +59,7 @@ pub enum Excuse {
     OrderOfMarks,
     /// A plan does not count on the one migration that a detached volume makes possible.
     SparedByDrain,
-    /// The VM became able to migrate only after its delete was stored, which is not reopened.
+    /// The VM became able to migrate only after its delete was stored, which is reopened only if a gate holds it.
     DeleteDecided,
     /// The VM became able to migrate only after its Machine was detached, and its successor serves.
     SuccessorServes,

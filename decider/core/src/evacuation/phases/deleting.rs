@@ -3,7 +3,7 @@
 use decant_guards::fault;
 use jiff::SignedDuration;
 
-use super::{Next, draining, ended};
+use super::{Next, drained, draining, ended, waiting};
 use crate::{
     clock::after,
     command::{NodeIntent, VmIntent},
@@ -97,6 +97,15 @@ impl Deleting {
             .is_some_and(|since| cx.clock.passed(after(since, DELETE_IN_FLIGHT)))
     }
 
+    /// The delete is held, and cannot be on its way.
+    fn is_withdrawn(&self, cx: &Context) -> bool {
+        if self.takedown.replacing {
+            self.has_let_go(cx)
+        } else {
+            self.is_held() && is_confirmed(cx)
+        }
+    }
+
     pub(super) fn step(&mut self, facts: &mut Facts, cx: &Context) -> Next {
         let replacing = self.takedown.replacing;
         let machine_is_going = replacing && self.takedown.machine_is_deleted(cx);
@@ -171,15 +180,17 @@ impl Deleting {
             // A Machine that was made while the VM still ran is in another's place.
             self.takedown.machine = machine_of(cx).or(self.takedown.machine.take());
         }
+        if self.is_withdrawn(cx)
+            && drained::is_worth_trying(facts, false)
+            && waiting::could_migrate(facts, cx, it)
+        {
+            let why = Wait::MigratingAgain("the VMI can migrate now".to_owned());
+            return Some(draining::suspend(facts, cx, why));
+        }
         let since = self.held_since.unwrap_or(cx.now());
         self.held_since = shut.is_some().then_some(since);
         let (wait, effect) = shut?;
-        let let_go = if self.takedown.replacing {
-            self.has_let_go(cx)
-        } else {
-            is_confirmed(cx)
-        };
-        if effect == Effect::CallsOff && let_go {
+        if effect == Effect::CallsOff && self.is_withdrawn(cx) {
             return Some(draining::suspend(facts, cx, wait));
         }
         self.takedown.deadline = wait.until();

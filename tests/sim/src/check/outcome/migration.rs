@@ -160,10 +160,14 @@ impl Deed<'_> {
             (timed_out || !it.failed)
                 && (it.ran >= window - SLACK || it.waited >= terms.submission - SLACK)
         };
+        // One that had not begun when the room went was withdrawn for that.
+        let begun = telling
+            .clone()
+            .filter(|it| it.ran > 0 || it.failed || !facts.has_lacked_room);
         let last_try = |it: &Try| {
             it.failed
                 && ((it.after_drain && tries.hindered)
-                    || (it.cordoned && telling.clone().count() == 1))
+                    || (it.cordoned && begun.clone().count() == 1))
         };
         let tried = telling.clone().any(|it| had_its_window(it) || last_try(it))
             || telling.clone().filter(|it| it.failed).count() >= terms.attempts
