@@ -230,6 +230,11 @@ impl Core {
             self.touch_guest(&guest);
             self.touch_nodes(&guest, nodes);
         }
+        // A VM keeps its slot when it loses its guest's label.
+        let entries = self.cache.of_vm(id);
+        let holders = entries.filter(|it| it.versions().any(|it| it.takes_node_down()));
+        let guests: Vec<_> = holders.map(|it| it.spec().guest.clone()).collect();
+        guests.iter().for_each(|it| self.touch_guest(it));
         self.dirty.vms.insert(id.clone());
     }
 

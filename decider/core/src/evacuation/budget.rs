@@ -22,7 +22,7 @@ pub(crate) struct Holder {
     pub control_plane: bool,
     /// Its delete is commanded or done, or its node has failed by itself.
     pub taken_down: bool,
-    /// Someone else has cordoned or deleted its node, which would be down even if it gave its slot back.
+    /// Its node is missing or someone else has cordoned it, so it would be down even if it gave its slot back.
     pub down_anyway: bool,
     /// Its successor is being made first, and is no loss to the guest while it starts.
     pub surging: bool,

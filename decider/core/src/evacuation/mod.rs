@@ -270,10 +270,9 @@ impl Evacuation {
         let node = nodes
             .zip(self.node())
             .and_then(|(nodes, name)| nodes.get(name));
-        let is_deleted = self.node().is_some()
-            && fleet
-                .synced_guest(&spec.guest)
-                .is_some_and(|guest| guest.node_of(&spec.vm()).is_none());
+        let is_missing = fleet
+            .synced_guest(&spec.guest)
+            .is_some_and(|guest| guest.node_of(&spec.vm()).is_none());
         let has_failed = node.is_some_and(|node| !node.ready);
         Holder {
             id: id.clone(),
@@ -295,7 +294,7 @@ impl Evacuation {
                     Stage::Deleting(it) => !it.is_held(),
                     _ => returning.is_some() || self.record.is_newer(),
                 },
-            down_anyway: node.map_or(is_deleted, |node| node.cordoned && node.cordon.is_none()),
+            down_anyway: node.map_or(is_missing, |node| node.cordoned && node.cordon.is_none()),
             surging: matches!(self.stage, Stage::Surging(_)),
             catching_up: returning.is_some_and(|it| it.catching_up),
             pinned_to: stuck.then(|| spec.host()),

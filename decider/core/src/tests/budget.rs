@@ -379,3 +379,14 @@ fn a_quorum_that_a_member_with_a_vm_has_lost_outlasts_the_stall_time() {
     b.wait("1d");
     assert_eq!(b.state("a"), "Waiting/Quorum");
 }
+
+#[test]
+fn a_vm_that_drains_without_a_node_is_down_at_anothers_delete() {
+    let mut b = Bench::new(json!({"maxUnavailable": 2}));
+    b.add("h", &["a", "b", "c", "d"], stuck);
+    b.tell(Input::GuestUpdate(guest_of("a"), vec![("a".into(), None)]));
+    b.mark(&["a", "b"]);
+    b.node("c", |node| node.ready = false);
+    b.drained("b");
+    assert_eq!(b.shown("b"), "Draining/Budget");
+}

@@ -41,6 +41,8 @@ pub enum Excuse {
     TakenOver,
     /// Decant was disturbed, or down twice. That may take part of a window, or the whole of a second.
     ShortOutage,
+    /// A link stalled with a drain's command on it, which lands with its withdrawal right behind it.
+    CordonInFlight,
     /// A VMIM that still runs when the VMI has left looks like the one that moved it, and may end.
     VmimOutlivesMove,
     /// The VM is only observed, so Decant may not remove a mark, or a VMIM that no record names.

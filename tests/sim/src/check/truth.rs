@@ -305,7 +305,7 @@ impl Checker {
             || intruder
             || ((vm.removed || vm.run == Run::Bare) && vm.machine_id.is_none());
         // Its Machine stays, so a new one in its seat is no successor.
-        let stopped = vm.vmi.is_none() && vm.machine.iter().any(|it| !it.deleting);
+        let stopped = !vm.is_up() && vm.machine.iter().any(|it| !it.deleting);
         let down_for_good = wanted && (stopped || !seat.any(|it| it.is_up() && it.labelled));
         // After a scale-down only a whole pool ends the wait.
         let mut pool = world

@@ -147,9 +147,9 @@ impl<'a> Case<'a> {
             "{id} lets its tenant hold the host for {reason}"
         );
         let pinned = holders.iter().copied().filter(|it| {
-            let vm = self.known.vms.get(&it.spec.vm());
+            let vm = self.known.vms.get(&it.spec.vm()).filter(|vm| vm.is_up());
             let booted = vm
-                .and_then(|vm| vm.vmi.as_ref().filter(|it| vm.is_up() || it.terminating))
+                .and_then(|vm| vm.vmi.as_ref())
                 .is_some_and(|vmi| vmi.uid != it.spec.vmi.uid);
             it.status.pinned
                 && !booted

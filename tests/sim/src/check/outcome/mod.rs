@@ -77,7 +77,14 @@ impl Checker {
         let mut deed = self.deed(world, vm, evacuation, now);
         // A cordon can be undone, and is checked again at the delete. It is judged as of its decision.
         deed.known = deed.slot_taken_at().min(now) - self.view_delay();
-        self.note(deed.check_budget(None));
+        let latest = self.versions(evacuation).next_back();
+        let withdrawn = latest.is_some_and(|it| !it.status.phase.holds_slot());
+        let verdict = deed.check_budget(None);
+        if verdict.is_err()
+            && !deed.excuse(Excuse::CordonInFlight, withdrawn && self.disturbances > 0)
+        {
+            self.note(verdict);
+        }
     }
 
     /// `drained_for` is how long the guest's agent has worked on the node's drain, if it is honest.
