@@ -213,8 +213,7 @@ impl DisruptionBudget {
     pub fn serving_in(&self, guest: &GuestView, pool: &str) -> usize {
         let serving = self.serving.get_or_init(|| {
             let mut serving = BTreeMap::new();
-            let is_ready =
-                |vm| !guest.presence.synced || guest.node_of(vm).is_some_and(|(_, it)| it.ready);
+            let is_ready = |vm| !guest.presence.synced || guest.ready_node_of(vm).is_some();
             for (pool, (_, id)) in guest.pools.iter() {
                 *serving.entry(pool.clone()).or_default() +=
                     usize::from(guest.vm_up_for(id).is_some_and(is_ready));

@@ -55,10 +55,7 @@ pub(super) fn find<'a>(
     let serving = candidates
         .iter()
         .filter_map(|id| match (guest.vm_up_for(id)?, visibility) {
-            (vm, Visibility::Full) => Some((
-                *id,
-                Back::Node(guest.node_of(vm).filter(|(_, it)| it.ready)?.1),
-            )),
+            (vm, Visibility::Full) => Some((*id, Back::Node(guest.ready_node_of(vm)?))),
             _ => Some((*id, Back::Unverified)),
         });
     let is_another = |id: &MachineId| replacement.by.as_deref() != Some(&*id.name);

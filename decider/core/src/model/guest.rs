@@ -124,6 +124,15 @@ impl GuestView {
             .find(|vm| self.members[*vm].vm.is_up())
     }
 
+    /// The VM's node if it is Ready, unless our cordon shows that to be from the boot of an earlier VMI.
+    pub fn ready_node_of(&self, id: &VmId) -> Option<&Node> {
+        let (_, node) = self.node_of(id)?;
+        let vm = &self.members.get(id)?.vm;
+        let mut cordon = node.cordon.iter();
+        let is_stale = cordon.any(|it| it.boot_id == node.boot_id && vm.runs_another_than(&it.vmi));
+        (node.ready && !is_stale).then_some(node)
+    }
+
     pub fn has_down_vm(&self, node: &NodeName) -> bool {
         let mut members = self
             .vms_by_node

@@ -244,3 +244,18 @@ fn a_machine_that_is_put_back_is_not_taken_for_anothers_successor() {
     b.machine("d", |it| it.detachment = None);
     assert_eq!(b.shown("a"), "Draining/AwaitingSuccessor");
 }
+
+#[test]
+fn a_node_that_is_ready_only_from_its_last_boot_does_not_make_the_pool_whole() {
+    let mut b = workers(3);
+    b.machine("b", |it| it.detachable = false);
+    b.mark(&["b"]);
+    b.cordoned_for_drain("b");
+    b.new_vmi("b");
+    b.mark(&["a"]);
+    b.tell(Input::Pool(guest_of("a"), "workers".to_owned(), Some(2)));
+    detach(&mut b, "a");
+    assert_eq!(b.shown("a"), "Draining/AwaitingSuccessor");
+    b.rejoins("b");
+    assert_eq!(b.state("a"), "Draining/Evicting");
+}

@@ -133,7 +133,9 @@ impl Deed<'_> {
         let mut named = checker
             .versions(self.evacuation)
             .flat_map(|it| &it.status.node);
-        let mistaken = forged && named.any(|it| Some(&it.name) != vm.node.as_ref());
+        let mut records = checker.versions(self.evacuation);
+        let mistaken = (forged && named.any(|it| Some(&it.name) != vm.node.as_ref()))
+            || records.any(|it| it.spec.vm() != vm.id);
         let (id, budget) = (&vm.id, checker.facts.guests[vm.guest].budget());
         let room = budget + self.spare_machines();
         require!(
