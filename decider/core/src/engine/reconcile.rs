@@ -152,8 +152,8 @@ impl Core {
         let vm = self.fleet.vm(id);
         let unfinished = || vm.into_iter().flat_map(Vm::unfinished_migrations);
         let running = unfinished().any(|it| it.has_target || it.state == MigrationState::Started);
-        if !running && unfinished().any(|it| it.held_up.is_some()) && !fault!("held-up-takes-slot")
-        {
+        let held_up = unfinished().next().is_some() && unfinished().all(|it| it.held_up.is_some());
+        if !running && held_up && !fault!("held-up-takes-slot") {
             return None;
         }
         let decided = self

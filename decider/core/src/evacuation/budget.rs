@@ -111,7 +111,15 @@ impl DisruptionBudget {
                 .filter(|it| counts.down_nodes.contains(**it))
                 .collect();
             present = guest.nodes.names().len();
-            down = counts.down_nodes.len() - ours_down.len();
+            // Cluster API is about to cordon these.
+            let leaving = counts
+                .deleting_machines
+                .iter()
+                .flat_map(|id| guest.vms_by_machine.get(id))
+                .filter(|vm| !held.vms.contains(vm))
+                .filter_map(|vm| guest.node_of(vm))
+                .filter(|(name, _)| !counts.down_nodes.contains(*name));
+            down = counts.down_nodes.len() - ours_down.len() + leaving.count();
             absent_holders = held.vms.len() - ours.len();
             // A Node that no Machine stands behind does not make up for a Machine that is missing.
             let is_counted =

@@ -324,3 +324,13 @@ fn a_cleared_mark_frees_no_slot_while_the_machines_delete_may_be_on_its_way() {
         assert_eq!([b.shown("a"), b.shown("b")], expected);
     }
 }
+
+#[test]
+fn a_node_whose_machine_is_being_deleted_is_down_before_cluster_api_cordons_it() {
+    let mut b = Bench::new(json!({}));
+    b.add("h", &["a", "b", "c"], stuck);
+    b.pool("workers", &["a", "b", "c"], |_| {});
+    b.machine("b", |it| it.deleting = true);
+    b.mark(&["a"]);
+    assert_eq!(b.state("a"), "Waiting/Budget");
+}
