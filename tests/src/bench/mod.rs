@@ -13,7 +13,7 @@ mod roll;
 mod scale;
 mod surge;
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use anyhow::Result;
 
@@ -87,17 +87,15 @@ impl Row {
     }
 }
 
-/// The rows as a Markdown table.
-pub fn table(rows: &[Row]) -> String {
-    let mut table = String::from("| Work | Measured | Target | Met |\n|---|---|---|---|\n");
-    for row in rows {
-        let met = if row.met { "yes" } else { "NO" };
-        table += &format!(
-            "| {} | {} | {} | {met} |\n",
-            row.work, row.measured, row.target
-        );
+/// The start of the Markdown table that rows are lines of.
+pub const HEADING: &str = "| Work | Measured | Target | Met |\n|---|---|---|---|";
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (work, measured, target) = (&self.work, &self.measured, &self.target);
+        let met = if self.met { "yes" } else { "NO" };
+        write!(f, "| {work} | {measured} | {target} | {met} |")
     }
-    table
 }
 
 /// The sample below which `share` (0 to 1) of the samples lie: 0.5 is the median.

@@ -61,15 +61,13 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Demo { svg } => demo::play(&svg).await?,
         Command::Sandbox => demo::leave_running().await?,
         Command::Bench { names } => {
-            let mut rows = vec![];
+            println!("{}", bench::HEADING);
             for benchmark in or_all(&names) {
                 eprintln!("Running {benchmark:?}");
-                let measured = benchmark.run().await;
-                // What the earlier ones measured has taken many minutes.
-                let measured = measured.inspect_err(|_| print!("{}", bench::table(&rows)))?;
-                rows.extend(measured);
+                for row in benchmark.run().await? {
+                    println!("{row}");
+                }
             }
-            print!("{}", bench::table(&rows));
         }
         Command::Upgrade => upgrade::run().await?,
         Command::Tools { names } => {
