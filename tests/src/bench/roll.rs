@@ -163,9 +163,10 @@ async fn by_script(s: &Scenario) -> Result<()> {
     .await
 }
 
-async fn measure(s: &Scenario, roll: impl Future<Output = Result<()>>) -> Result<Outcome> {
+async fn measure(fleet: &[Member], roll: impl AsyncFn(&Scenario) -> Result<()>) -> Result<Outcome> {
+    let s = start(fleet).await?;
     let begun = Instant::now();
-    roll.await?;
+    roll(&s).await?;
     let took = begun.elapsed();
     let journal = s.journal();
     let mut restarts = BTreeMap::<_, usize>::new();
@@ -214,11 +215,9 @@ pub(super) async fn run() -> Result<Vec<Row>> {
     let (mut ours, mut scripts, mut bounds) = (Vec::new(), Vec::new(), Vec::new());
     for seed in SEEDS {
         let fleet = fleet(seed);
-        let (one, other) = tokio::try_join!(start(&fleet), start(&fleet))?;
-        let (own, script) = tokio::try_join!(
-            measure(&one, by_maintenance(&one)),
-            measure(&other, by_script(&other))
-        )?;
+        // In turn: side by side, two control planes fill two cores and each roll sets the other's pace.
+        let own = measure(&fleet, by_maintenance).await?;
+        let script = measure(&fleet, by_script).await?;
         eprintln!(
             "fleet {seed}: {} moves in {:.0?}; the script: {} in {:.0?}",
             own.moves, own.took, script.moves, script.took

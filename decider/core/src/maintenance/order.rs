@@ -2,10 +2,14 @@
 //!
 //! The first host's VMs can only go to hosts that still await their turn, and so move twice. The
 //! cheapest host therefore goes first, and a further one joins only once its VMs fit on hosts that
-//! are done: a roll widens to `maxParallel` as those fill with room.
+//! are done: a roll widens to `maxParallel` as those fill with room. A smaller host that fits goes past
+//! one that does not yet.
 
 use super::assess::Assessment;
 use crate::{GuestId, HostName};
+
+/// What a launcher pod takes besides its guest's memory.
+const OVERHEAD_BYTES: u128 = 320 << 20;
 
 /// The lowest goes first.
 pub(crate) fn cost(host: &Assessment) -> (bool, usize, usize, &HostName) {
@@ -19,6 +23,14 @@ pub(crate) fn cost(host: &Assessment) -> (bool, usize, usize, &HostName) {
         host.vms.len(),
         &host.host.name,
     )
+}
+
+/// The memory that its VMs need on other hosts.
+pub(crate) fn need(host: &Assessment) -> u128 {
+    let moving = host.vms.iter().filter(|it| !it.outlook.pinned);
+    moving
+        .map(|it| u128::from(it.memory_bytes) + OVERHEAD_BYTES)
+        .sum()
 }
 
 /// A guest whose restarts on `host` would have to wait for those on the hosts under way.

@@ -101,6 +101,8 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
     ready.sort_by(|(_, one), (_, other)| order::cost(one).cmp(&order::cost(other)));
     // What the first host that could start waits for, and with it all behind it.
     let mut head = (unsurveyed || !cx.may_start).then_some(Wait::InLine);
+    // The least that a host needs which awaits done hosts. Only a smaller one is worth a survey.
+    let mut too_large = u128::MAX;
     for (index, assessment) in &ready {
         let host = &mut status.hosts[*index];
         let out = outage.out.len() - usize::from(outage.out.contains(&host.name));
@@ -131,16 +133,18 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
             }
         } else if let Some(wait) = &head {
             wait.clone()
+        } else if order::need(assessment) >= too_large {
+            Wait::AwaitingDoneHosts
         } else {
             let moves_twice = cx.survey(&host.name).is_some_and(|(_, it)| it.moves_twice);
             let holds_on = moves_twice && under_way.iter().any(will_return) && !cx.is_emergency();
             let current = is_younger(&host.name, if holds_on { resurvey } else { FRESH });
             ask.extend((!current).then(|| host.name.clone()));
-            head = Some(if holds_on {
-                Wait::AwaitingDoneHosts
+            if holds_on {
+                too_large = order::need(assessment);
             } else {
-                Wait::InLine
-            });
+                head = Some(Wait::InLine);
+            }
             match cx.core.fleet.host(&assessment.host) {
                 _ if holds_on => Wait::AwaitingDoneHosts,
                 Some(view) if current => {

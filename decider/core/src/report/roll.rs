@@ -18,9 +18,6 @@ use crate::{
     view::{MigrationLimits, Survey},
 };
 
-/// What a launcher pod takes besides its guest's memory.
-const OVERHEAD_BYTES: u64 = 320 << 20;
-
 #[derive(Debug, Default)]
 pub struct RollPlan {
     pub places: usize,
@@ -122,7 +119,7 @@ impl Core {
             .next()
             .and_then(|it| self.fleet.infras.get(&it.infra));
         let limits = limits.map(|it| it.limits).unwrap_or_default();
-        let (mut time, mut latest, mut spare) = (now, Some(now), 0_i128);
+        let (mut time, mut latest, mut spare) = (now, Some(now), 0);
         while !pending.is_empty() {
             let (start, hosts, moves_twice) = self.next_round(
                 &mut pending,
@@ -155,7 +152,7 @@ impl Core {
         &self,
         pending: &mut Vec<&'a Assessment>,
         places: usize,
-        spare: &mut i128,
+        spare: &mut u128,
         from: Timestamp,
     ) -> (Timestamp, Vec<&'a Assessment>, bool) {
         let start_of = |it: &Assessment| it.find_start(self, from, from).unwrap_or(from);
@@ -165,26 +162,22 @@ impl Core {
         };
         let (mut round, mut moves_twice) = (Vec::new(), false);
         while round.len() < places
-            && let Some(next) = pending
-                .iter()
-                .position(|it| order::rival(it, &round).is_none() && start_of(it) <= start)
+            && let Some(next) = pending.iter().position(|it| {
+                (round.is_empty() || order::need(it) <= *spare)
+                    && order::rival(it, &round).is_none()
+                    && start_of(it) <= start
+            })
         {
-            let moving = pending[next].vms.iter().filter(|it| !it.outlook.pinned);
-            let need: i128 = moving
-                .map(|it| i128::from(it.memory_bytes + OVERHEAD_BYTES))
-                .sum();
-            if need > *spare && !round.is_empty() {
-                break;
-            }
+            let need = order::need(pending[next]);
             moves_twice |= need > *spare;
-            *spare = (*spare - need).max(0);
+            *spare = spare.saturating_sub(need);
             round.push(pending.remove(next));
         }
         let done = round
             .iter()
             .filter_map(|it| self.fleet.host(&it.host))
             .filter(|it| !it.cordoned);
-        *spare += done.map(|it| i128::from(it.memory_bytes)).sum::<i128>();
+        *spare += done.map(|it| u128::from(it.memory_bytes)).sum::<u128>();
         (start, round, moves_twice)
     }
 

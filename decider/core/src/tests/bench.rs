@@ -21,7 +21,7 @@ impl Bench {
             unanswered,
             writes: 0,
             maintenances: Vec::new(),
-            moves_twice: false,
+            done_hosts_take: usize::MAX,
             generations,
         };
         bench.tell(Input::Policies(vec![bench.policy.clone()]));

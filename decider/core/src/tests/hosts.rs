@@ -139,6 +139,7 @@ impl Bench {
             .get(&target)
             .and_then(|it| it.report.clone());
         if command.survey.is_some() && answered.is_none() {
+            let moves_twice = vms.len() > self.done_hosts_take;
             let vms = vms.iter().map(|it| vm_id(it));
             let preflights = vms.map(|id| {
                 (
@@ -148,7 +149,7 @@ impl Bench {
             });
             let survey = Survey {
                 preflights: preflights.collect(),
-                moves_twice: self.moves_twice,
+                moves_twice,
             };
             self.tell(Input::Survey(host_id(name), generation, survey));
         }

@@ -76,8 +76,8 @@ struct Bench {
     unanswered: Vec<Record>,
     writes: usize,
     maintenances: Vec<std::sync::Arc<crate::maintenance::Maintenance>>,
-    /// What every survey says.
-    moves_twice: bool,
+    /// How many VMs of a host every survey finds room for on hosts that are done.
+    done_hosts_take: usize,
     generations: std::collections::BTreeMap<Target, u64>,
 }
 

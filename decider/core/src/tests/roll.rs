@@ -96,7 +96,7 @@ fn a_host_with_a_restart_goes_after_larger_ones_without() {
 #[test]
 fn a_second_host_joins_only_once_its_vms_fit_on_hosts_that_are_done() {
     let mut b = fleet(json!({}));
-    b.moves_twice = true;
+    b.done_hosts_take = 0;
     b.start("m", json!({"hosts": ALL, "maxParallel": 3}));
     assert_eq!(
         b.roll("m"),
@@ -106,13 +106,41 @@ fn a_second_host_joins_only_once_its_vms_fit_on_hosts_that_are_done() {
             "Pending/AwaitingDoneHosts"
         ]
     );
-    b.moves_twice = false;
+    b.done_hosts_take = 3;
     b.empty("h2", "spare");
     b.reboot("h2");
     assert_eq!(
         b.roll("m"),
         ["Evacuating/VmsLeft", "Done/Recovered", "Evacuating/VmsLeft"]
     );
+}
+
+#[test]
+fn a_host_that_fits_on_done_hosts_goes_past_a_cheaper_one_that_does_not() {
+    let mut b = fleet(json!({}));
+    b.vm("z.a", stuck);
+    b.done_hosts_take = 2;
+    b.start("m", json!({"hosts": ALL, "maxParallel": 3}));
+    assert_eq!(
+        b.roll("m"),
+        [
+            "Pending/AwaitingDoneHosts",
+            "Evacuating/VmsLeft",
+            "Evacuating/VmsLeft"
+        ]
+    );
+}
+
+#[test]
+fn the_forecast_lets_a_host_that_fits_go_past_one_that_does_not() {
+    let mut b = fleet(json!({}));
+    b.vm("x.a", |vm| vm.vmi.as_mut().unwrap().memory_bytes = 63 << 30);
+    b.add("h4", &["w.a"], stuck);
+    let hosts = b.core.vm_hosts(&"infra".into()).unwrap().into_iter();
+    let surveys = hosts.map(|id| (id, Ok(Survey::default()))).collect();
+    let spec = serde_json::from_value(json!({"reason": "", "maxParallel": 3})).unwrap();
+    let plan = b.core.plan_roll(&spec, &surveys, b.now).unwrap();
+    assert_eq!(plan.rounds[1].hosts, ["h3".into(), "h4".into()]);
 }
 
 #[test]
