@@ -721,7 +721,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 128Mi
+              memory: 160Mi
           securityContext:
             runAsGroup: 65532
             allowPrivilegeEscalation: false

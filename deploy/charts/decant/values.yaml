@@ -19,7 +19,7 @@ decider:
   retentionCount: 5000
   replicas: 2
   resources:
-    requests: {cpu: 10m, memory: 128Mi}
+    requests: {cpu: 10m, memory: 160Mi}
   priorityClassName: ""
   nodeSelector: {}
   tolerations: []

@@ -14,7 +14,8 @@ use crate::{Guest, Object, cluster::unique, eventually, harness::Scenario, kind,
 
 const PODS: usize = 110;
 const MANY: usize = 1100;
-const ROUNDS: usize = 5;
+/// A round takes half a second, and one differs from the next by a third.
+const ROUNDS: usize = 25;
 const BARE_AT_ONCE: usize = 16;
 pub(super) const KUBECTL_DRAIN: [&str; 4] = [
     "drain",

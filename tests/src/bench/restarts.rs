@@ -2,7 +2,7 @@
 //! attempts fail, a few migrations outlast `stall`, and the decider is down for longer than every
 //! window. None of that is a reason to restart a VM.
 //!
-//! The last release does the same work at the same time, in a pool of its own. The ideal time is
+//! The last release then does the same work, in a pool of its own. The ideal time is
 //! that in which KubeVirt's slots would do the same migrations if none were ever idle.
 
 use std::time::Duration;
@@ -125,11 +125,8 @@ async fn drain(mut s: Scenario) -> Result<Outcome> {
 }
 
 pub(super) async fn run() -> Result<Vec<Row>> {
-    let (new, old) = tokio::try_join!(
-        start(Scenario::setup()),
-        start(Scenario::setup().released())
-    )?;
-    let (new, old) = tokio::try_join!(drain(new), drain(old))?;
+    let new = drain(start(Scenario::setup()).await?).await?;
+    let old = drain(start(Scenario::setup().released()).await?).await?;
     // More would mean wasted work, which the ideal must not include.
     let needed = VMS + VMS / 10 + HOSTS * KUBEVIRTS_PER_HOST;
     let ratio = new.took.div_duration_f64(new.ideal);
