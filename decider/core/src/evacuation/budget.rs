@@ -162,13 +162,15 @@ impl DisruptionBudget {
             .count()
             .min(others_down)
             .min(counts.wanted_machines.len().saturating_sub(replicas));
-        // A detached Machine and its successor are one of the nodes that the guest should have.
-        let size = present + missing
-            - counts
-                .detached_machines
-                .len()
-                .min(holders.len())
-                .min((present + missing).saturating_sub(replicas));
+        // A Machine that is detached or being deleted, and its successor, are one of the nodes that the
+        // guest should have.
+        let detached = &counts.detached_machines;
+        let deleting = counts
+            .deleting_machines
+            .iter()
+            .filter(|id| !detached.contains(*id));
+        let doubled = detached.len().min(holders.len()) + deleting.count();
+        let size = present + missing - doubled.min((present + missing).saturating_sub(replicas));
         Self {
             taken_down: holders.iter().filter(|it| it.taken_down).collect(),
             pinned_to: holders

@@ -334,3 +334,19 @@ fn a_node_whose_machine_is_being_deleted_is_down_before_cluster_api_cordons_it()
     b.mark(&["a"]);
     assert_eq!(b.state("a"), "Waiting/Budget");
 }
+
+#[test]
+fn a_machine_that_is_leaving_and_its_successor_are_one_node_of_a_share() {
+    for has_successor in [false, true] {
+        let mut b = Bench::new(json!({"maxUnavailable": "50%"}));
+        let names = &["a", "b", "c"][..2 + usize::from(has_successor)];
+        b.add("h", names, stuck);
+        b.pool("workers", names, |_| {});
+        b.tell(Input::Pool(guest_of("a"), "workers".to_owned(), Some(2)));
+        b.machine("b", |it| it.deleting = true);
+        b.mark(&["a"]);
+        assert_eq!(b.state("a"), "Waiting/Budget");
+        let message = &b.status("a").message;
+        assert!(message.contains(" of 2 "), "{message}");
+    }
+}
