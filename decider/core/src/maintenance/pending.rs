@@ -99,8 +99,8 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
         !it.alert && (it.phase, cx.spec.until) != (HostPhase::Empty, Until::Released)
     };
     ready.sort_by(|(_, one), (_, other)| order::cost(one).cmp(&order::cost(other)));
-    // What the first host that could start waits for, and with it all behind it.
-    let mut head = (unsurveyed || !cx.may_start).then_some(Wait::InLine);
+    // One host starts at a time, and the rest stand behind it.
+    let mut in_line = unsurveyed || !cx.may_start;
     // The least that a host needs which awaits done hosts. Only a smaller one is worth a survey.
     let mut too_large = u128::MAX;
     for (index, assessment) in &ready {
@@ -131,8 +131,8 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
                 guest: guest.clone(),
                 with: with.clone(),
             }
-        } else if let Some(wait) = &head {
-            wait.clone()
+        } else if in_line {
+            Wait::InLine
         } else if order::need(assessment) >= too_large {
             Wait::AwaitingDoneHosts
         } else {
@@ -143,7 +143,7 @@ pub(super) fn step(status: &mut Status, cx: &Context) -> Vec<(HostName, SurveyRe
             if holds_on {
                 too_large = order::need(assessment);
             } else {
-                head = Some(Wait::InLine);
+                in_line = true;
             }
             match cx.core.fleet.host(&assessment.host) {
                 _ if holds_on => Wait::AwaitingDoneHosts,

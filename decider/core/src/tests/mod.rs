@@ -5,6 +5,7 @@ mod budget;
 mod cleanup;
 mod deadlines;
 mod emergency;
+mod forecast;
 mod hosts;
 mod machines;
 mod matching;
